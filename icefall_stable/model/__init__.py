@@ -1,0 +1,1 @@
+"""The Conformer transducer, its checkpoints and their averaging."""

@@ -1,0 +1,38 @@
+"""The encoder's front end: three convolutions that cut the frame rate by 4, or by 2."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icefall_stable.model.config import MIN_FEATURE_FRAMES, ModelConfig
+from icefall_stable.model.layers import (
+    ActivationBalancer,
+    BasicNorm,
+    DoubleSwish,
+    ScaledConv2d,
+    ScaledLinear,
+    padding_mask,
+)
+
+
+class Conv2dSubsampling(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.conv = nn.Sequential()
+        for conv in (
+            ScaledConv2d(1, 8, stride=(1, 1), padding=1),
+            ScaledConv2d(8, 32, stride=(2, 2)),
+            ScaledConv2d(32, 128, stride=(config.subsampling_factor // 2, 2)),
+        ):
+            self.conv.extend([conv, ActivationBalancer(channel_dim=1), DoubleSwish()])
+        self.out = ScaledLinear(128 * ((config.feature_dim - 3) // 4), config.encoder_dim)
+        self.out_norm = BasicNorm(learn_eps=False)
+        self.out_balancer = ActivationBalancer(min_positive=0.45, max_positive=0.55)
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """(N, T0, feature_dim) to (N, T, D)."""
+        # The last output frame can see one frame past the end. Zero is what it sees there without a batch.
+        x = features.masked_fill(padding_mask(lengths, features.size(1)).unsqueeze(2), 0.0)
+        if x.size(1) < MIN_FEATURE_FRAMES:
+            x = F.pad(x, (0, 0, 0, MIN_FEATURE_FRAMES - x.size(1)))
+        x = self.out(self.conv(x.unsqueeze(1)).transpose(1, 2).flatten(2))
+        return self.out_balancer(self.out_norm(x))
