@@ -1,0 +1,1 @@
+"""Corpus readers, text normalisation, the tokenizer, checks and batching."""

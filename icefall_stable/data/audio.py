@@ -1,0 +1,156 @@
+"""Reading any audio file that soundfile knows as float32 mono at 16 kHz. The decoded length counts, not the header's."""
+
+import functools
+import math
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from icefall_stable.errors import UserError
+
+SAMPLE_RATE = 16000
+MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1000, 768000
+AUDIO_SUFFIXES = (
+    *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph"),
+    *(".aiff", ".aif", ".au", ".caf", ".oga", ".w64", ".rf64", ".nist"),
+)
+
+_BLOCK_SAMPLES = 1 << 19
+_FILTER_ZEROS = 16  # zero crossings on each side of the resampling filter
+_UNKNOWN_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe put this or more in the header
+
+
+class AudioError(UserError):
+    """An audio file that cannot be read."""
+
+
+class _ForwardReader(soundfile.SoundFile):
+    """soundfile seeks after each read of a seekable file, which garbles MP3 and fails on a wrong length in the header."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+def read_audio(
+    path: str | Path, start: float = 0.0, duration: float | None = None, channel: int | None = None
+) -> np.ndarray:
+    """Samples (n,) of the file or of a part of it, given in seconds. Channels are averaged unless one is chosen."""
+    return np.concatenate([np.zeros(0, np.float32), *stream_audio(path, start, duration, channel)])
+
+
+def stream_audio(
+    path: str | Path, start: float = 0.0, duration: float | None = None, channel: int | None = None
+) -> Iterator[np.ndarray]:
+    """The samples of `read_audio` in blocks of about half a minute or less, in bounded memory."""
+    with open_audio(path) as file:
+        yield from resample_blocks(read_blocks(file, start, duration, channel), Fraction(SAMPLE_RATE, file.samplerate))
+
+
+def open_audio(path: str | Path) -> soundfile.SoundFile:
+    path = Path(path)
+    try:
+        if not path.is_file():
+            raise AudioError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
+        if path.stat().st_size == 0:
+            raise AudioError(f"{path} is empty (0 bytes). Copy or record it again.")
+        # An absolute path, because libsndfile reads standard input for "-".
+        file = _ForwardReader(os.fsencode(path.absolute()))
+    except (RuntimeError, OSError, TypeError, ValueError) as error:
+        raise AudioError(f"{path} cannot be read as audio ({_reason(error)}). Convert it to WAV or FLAC.") from error
+    if not MIN_SAMPLE_RATE <= file.samplerate <= MAX_SAMPLE_RATE:
+        file.close()
+        raise AudioError(f"{path} claims a sample rate of {file.samplerate} Hz. Convert it to 16 kHz WAV or FLAC.")
+    return file
+
+
+def read_blocks(
+    file: soundfile.SoundFile, start: float = 0.0, duration: float | None = None, channel: int | None = None
+) -> Iterator[np.ndarray]:
+    """Mono blocks at the file's own rate. They end early if the file does."""
+    name = os.fsdecode(file.name)
+    if channel is not None and not 0 <= channel < file.channels:
+        raise AudioError(f"{name} has {file.channels} channel(s), so there is no channel {channel}. They count from 0.")
+    first = round(start * file.samplerate)
+    left = math.inf if duration is None else round(duration * file.samplerate)
+    try:
+        if first >= file.frames:
+            return
+        if first:
+            file.seek(first)
+        while left > 0:
+            block = file.read(int(min(left, _BLOCK_SAMPLES // file.channels)), dtype="float32", always_2d=True)
+            if not len(block):
+                return
+            left -= len(block)
+            yield block.mean(axis=1) if channel is None and file.channels > 1 else block[:, channel or 0]
+    except RuntimeError as error:
+        raise AudioError(f"{name} is damaged or cut short ({_reason(error)}). Copy it again.") from error
+
+
+def missing_seconds(file: soundfile.SoundFile) -> float:
+    """How much audio a WAV file has lost from its end; libsndfile reads the rest without complaint.
+
+    A file counts as cut only if both sizes in its header agree. Otherwise the header is merely wrong.
+    """
+    path = Path(os.fsdecode(file.name))
+    with path.open("rb") as raw:
+        head = raw.read(4096)
+    data_at, format_at = head.find(b"data"), head.find(b"fmt ")
+    if head[:4] != b"RIFF" or not 0 < format_at <= data_at - 24 or data_at + 8 > len(head):
+        return 0.0
+    riff_size, bytes_per_second, data_size = (
+        struct.unpack_from("<I", head, at)[0] for at in (4, format_at + 16, data_at + 4)
+    )
+    if data_size >= _UNKNOWN_WAV_SIZE or riff_size < data_at + data_size or not bytes_per_second:
+        return 0.0
+    return max(0.0, (data_at + 8 + data_size - path.stat().st_size) / bytes_per_second)
+
+
+def change_speed(samples: np.ndarray, factor: float) -> np.ndarray:
+    """Play `samples` `factor` times as fast, which also shifts the pitch."""
+    return resample(samples, 1 / Fraction(factor).limit_denominator(1000))[: round(len(samples) / factor)]
+
+
+def resample(samples: np.ndarray, ratio: Fraction) -> np.ndarray:
+    """ceil(n * ratio) samples from n."""
+    if ratio == 1 or not len(samples):
+        return samples
+    from scipy.signal import resample_poly  # takes a second to import, and 16 kHz audio never needs it
+
+    up, down = ratio.numerator, ratio.denominator
+    return resample_poly(samples, up, down, window=_low_pass(max(up, down))).astype(np.float32, copy=False)
+
+
+def resample_blocks(blocks: Iterable[np.ndarray], ratio: Fraction) -> Iterator[np.ndarray]:
+    """`resample` of the joined blocks, computed piece by piece."""
+    if ratio == 1:
+        yield from blocks
+        return
+    up, down = ratio.numerator, ratio.denominator
+    # Pieces start at multiples of `down`, where input and output samples coincide, and overlap by the filter's reach.
+    reach = down * math.ceil((_FILTER_ZEROS * max(up, down) / up + 1) / down)
+    pending, done = np.zeros(0, np.float32), 0
+    for block in blocks:
+        ready = (len(pending) - reach) // down * down
+        if ready >= done + reach:
+            yield resample(pending, ratio)[done * up // down : ready * up // down]
+            pending, done = pending[ready - reach :], reach
+        pending = np.concatenate([pending, block])
+    if len(pending):
+        yield resample(pending, ratio)[done * up // down :]
+
+
+@functools.lru_cache(maxsize=8)
+def _low_pass(period: int) -> np.ndarray:
+    from scipy.signal import firwin
+
+    return firwin(2 * _FILTER_ZEROS * period + 1, 1 / period, window=("kaiser", 6.0)).astype(np.float32)
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "error_string", None) or getattr(error, "strerror", None) or error).rstrip(". ")

@@ -1,0 +1,60 @@
+"""What the loaders yield."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from icefall_stable.data.features import FEATURE_DIM, PADDING_VALUE
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """A cut that was meant for a batch and is not in it."""
+
+    cut_id: str
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    """N utterances, possibly none. `features` is (N, T0, 80), padded with `PADDING_VALUE`; `lengths` is (N,) int64."""
+
+    cut_ids: list[str]
+    texts: list[str]
+    features: torch.Tensor
+    lengths: torch.Tensor
+    rejected: list[Rejected] = field(default_factory=list)
+
+    @classmethod
+    def from_features(
+        cls,
+        cut_ids: Sequence[str],
+        texts: Sequence[str],
+        features: Sequence[np.ndarray],
+        rejected: Sequence[Rejected] = (),
+    ) -> "Batch":
+        """Pad one (T, 80) matrix for each utterance."""
+        lengths = [len(matrix) for matrix in features]
+        padded = np.full((len(features), max(lengths, default=0), FEATURE_DIM), PADDING_VALUE, np.float32)
+        for row, matrix in zip(padded, features, strict=True):
+            row[: len(matrix)] = matrix
+        return cls(
+            list(cut_ids), list(texts), torch.from_numpy(padded), torch.tensor(lengths, dtype=torch.int64), [*rejected]
+        )
+
+    def __len__(self) -> int:
+        return len(self.cut_ids)
+
+    def select(self, indices: Iterable[int]) -> "Batch":
+        """These utterances, padded only to the longest of them. `rejected` stays with the whole batch."""
+        chosen = [int(index) for index in indices]
+        lengths = self.lengths[chosen]
+        return Batch(
+            [self.cut_ids[index] for index in chosen],
+            [self.texts[index] for index in chosen],
+            self.features[:, : max(lengths.tolist(), default=0)][chosen],
+            lengths,
+        )
