@@ -1,0 +1,1 @@
+"""Transducer and CTC losses."""
