@@ -11,6 +11,7 @@ from torch import Tensor
 
 from icefall_stable.errors import UserError
 from icefall_stable.model.checkpoint import DamagedCheckpoint, model_from_checkpoint, model_weights, read_checkpoint
+from icefall_stable.model.scales import ScaleChange, apply_changes
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
 
@@ -151,22 +152,30 @@ def _mean_over_steps(start_path: Path, end: Mapping[str, Any]) -> Weights | None
     before, after = _averaged_steps(start), _averaged_steps(end)
     if start.get("model_avg") is None or after <= before:
         return None
-    earlier = (start_path, model_weights(start, "model_avg"), -before / (after - before))
+    earlier = _comparable_weights(start_path, start, "model_avg", end), -before / (after - before)
     return _weighted_sum(model_weights(end, "model_avg"), after / (after - before), [earlier])
 
 
 def _mean_over_files(paths: Sequence[Path], newest: Mapping[str, Any]) -> Weights:
     share = 1 / len(paths)
-    others = ((path, model_weights(read_checkpoint(path)), share) for path in paths[:-1])
+    others = ((_comparable_weights(path, read_checkpoint(path), "model", newest), share) for path in paths[:-1])
     return _weighted_sum(model_weights(newest), share, others)
 
 
-def _weighted_sum(newest: Weights, share: float, others: Iterable[tuple[Path, Weights, float]]) -> Weights:
+def _comparable_weights(path: Path, older: Mapping[str, Any], key: str, newest: Mapping[str, Any]) -> Weights:
+    """An older file's weights, after the moves of scale that the run has made since."""
+    weights = {name: value.double() for name, value in model_weights(older, key).items()}
+    expected = model_weights(newest, key)
+    if weights.keys() != expected.keys() or any(weights[name].shape != expected[name].shape for name in weights):
+        raise UserError(f"{path} holds a different model from the later checkpoints. Use a smaller --avg.")
+    since = newest.get("scale_changes", [])[len(older.get("scale_changes", [])) :]
+    apply_changes(weights, (ScaleChange(**change) for change in since))
+    return weights
+
+
+def _weighted_sum(newest: Weights, share: float, others: Iterable[tuple[Weights, float]]) -> Weights:
     total = {name: value.double() * share for name, value in newest.items()}
-    shapes = {name: value.shape for name, value in newest.items()}
-    for path, weights, factor in others:
-        if {name: value.shape for name, value in weights.items()} != shapes:
-            raise UserError(f"{path} holds a different model from the later checkpoints. Use a smaller --avg.")
+    for weights, factor in others:
         for name, value in weights.items():
             total[name].add_(value, alpha=factor)
     return {name: value.float() for name, value in total.items()}

@@ -77,10 +77,14 @@ def model_contents(model: Transducer, tokenizer_bytes: bytes | None, language: s
         "format_version": CHECKPOINT_VERSION,
         "model": dict(model.state_dict()),
         "model_config": dataclasses.asdict(model.config),
-        # As a tensor, because `weights_only=True` refuses bytes in older versions of torch.
-        "tokenizer": torch.frombuffer(bytearray(tokenizer_bytes), dtype=torch.uint8) if tokenizer_bytes else None,
+        "tokenizer": tokenizer_entry(tokenizer_bytes),
         "language": language,
     }
+
+
+def tokenizer_entry(model_bytes: bytes | None) -> Tensor | None:
+    """A tokenizer as it is stored: a tensor, because `weights_only=True` refuses bytes in older versions of torch."""
+    return torch.frombuffer(bytearray(model_bytes), dtype=torch.uint8) if model_bytes else None
 
 
 def tokenizer_bytes(contents: Mapping[str, Any]) -> bytes | None:

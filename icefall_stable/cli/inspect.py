@@ -1,0 +1,95 @@
+"""Report on a checkpoint's log-scales and weights, or bring drifted ones back inside the clamp."""
+
+import argparse
+import dataclasses
+import json
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from icefall_stable.console import format_table
+from icefall_stable.errors import UserError
+from icefall_stable.model.checkpoint import read_checkpoint, tokenizer_entry, write_checkpoint
+from icefall_stable.model.health import HealthReport, check_health, repair
+
+_NAMES_SHOWN = 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, help="one of ours, or icefall's")
+    parser.add_argument("--repair", type=Path, metavar="OUT", help="write a copy with its log-scales inside the clamp")
+    parser.add_argument("--scalar-min", type=float, default=-10.0, metavar="FLOAT", help="the clamp's lower end")
+    parser.add_argument("--scalar-max", type=float, default=2.0, metavar="FLOAT", help="the clamp's upper end")
+    parser.add_argument("--bpe-model", type=Path, metavar="PATH", help="a tokenizer to store in the repaired copy")
+    parser.add_argument("--all", action="store_true", help="list every log-scale, not only the notable ones")
+    parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    clamp = args.scalar_min, args.scalar_max
+    if not args.scalar_min < args.scalar_max:
+        raise UserError(f"--scalar-min ({args.scalar_min}) must be less than --scalar-max ({args.scalar_max}).")
+    contents = read_checkpoint(args.checkpoint)
+    if args.repair and (args.repair.is_dir() or (args.repair.exists() and args.repair.samefile(args.checkpoint))):
+        raise UserError(f"--repair {args.repair} is a folder or the checkpoint itself. Give the name of a new file.")
+    try:
+        report = check_health(contents, *clamp)
+        if not args.json:
+            print(_describe(args.checkpoint, report, clamp, args.all))
+        changes = repair(contents, *clamp) if args.repair else []
+    except UserError as error:
+        raise UserError(f"{args.checkpoint}: {error}") from None
+    if args.repair:
+        if args.bpe_model:
+            contents["tokenizer"] = tokenizer_entry(args.bpe_model.read_bytes())
+        write_checkpoint(args.repair, contents)
+    if args.json:
+        fields = {**dataclasses.asdict(report), "changes": [dataclasses.asdict(change) for change in changes]}
+        print(json.dumps(_without_nan(fields), indent=2))
+    elif args.repair:
+        print(f"\nWrote {args.repair}, which gives the same logits. Log-scales moved: {len(changes)}.")
+        print(*(f"  {change}" for change in changes), _verdict(check_health(contents, *clamp)), sep="\n")
+
+
+def _describe(path: Path, report: HealthReport, clamp: tuple[float, float], show_all: bool) -> str:
+    config = report.config
+    progress = "".join(f", {key} {value}" for key in ("epoch", "step") if (value := getattr(report, key)) is not None)
+    statuses = ", ".join(f"{count} {status}" for status, count in Counter(s.status for s in report.scales).items())
+    ordered = sorted(report.scales, key=lambda scale: scale.value if scale.status != "not finite" else math.inf)
+    extremes = {scale.name for scale in ordered[:2] + ordered[-2:]}
+    rows = [
+        (scale.name, f"{scale.value:.2f}", scale.status, _number(scale.rms, ".3g"), _number(scale.headroom, ".1f"))
+        for scale in ordered
+        if show_all or scale.status != "inside" or scale.name in extremes
+    ]
+    return "\n".join(
+        [
+            f"{path}: {config.num_encoder_layers} layers of width {config.encoder_dim}, {config.vocab_size} tokens, "
+            f"{report.num_parameters:,} parameters{progress}",
+            f"{len(ordered)} log-scales against the clamp [{clamp[0]:g}, {clamp[1]:g}]: {statuses}\n",
+            format_table(["Log-scale", "Value", "Status", "RMS of weights", "Room before overflow"], rows) + "\n",
+            _verdict(report),
+        ]
+    )
+
+
+def _verdict(report: HealthReport) -> str:
+    lines = []
+    for problem in report.problems:
+        more = f" and {len(problem.names) - _NAMES_SHOWN} more" if len(problem.names) > _NAMES_SHOWN else ""
+        lines.append(f"{problem.kind}: {', '.join(problem.names[:_NAMES_SHOWN])}{more}\n  {problem.detail}")
+    return "\n".join(lines) or "Healthy: every value is finite and inside the clamp. Sitting at the clamp is normal."
+
+
+def _number(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
