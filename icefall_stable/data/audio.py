@@ -1,4 +1,4 @@
-"""Reading any audio file that soundfile knows as float32 mono at 16 kHz. The decoded length counts, not the header's."""
+"""Reading any file that soundfile knows as float32 mono at 16 kHz. The decoded length counts, not the header's."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ class AudioError(UserError):
 
 
 class _ForwardReader(soundfile.SoundFile):
-    """soundfile seeks after each read of a seekable file, which garbles MP3 and fails on a wrong length in the header."""
+    """soundfile seeks after each read of a seekable file, which garbles MP3 and fails if the header's length is wrong."""
 
     def seekable(self) -> bool:
         return False

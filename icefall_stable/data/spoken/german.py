@@ -127,6 +127,10 @@ def _with_suffix(match: re.Match[str]) -> str:
 
 _RULES: list[Rule] = [
     (
+        re.compile(r"(?<![\d.,])1 ?(Mio|Mrd)\b\.?"),
+        lambda match: "eine million" if match[1] == "Mio" else "eine milliarde",
+    ),
+    (
         re.compile(
             r"(?<![\w.])(?:" + any_of(_ABBREVIATIONS).replace(r"\.", r"\. ?") + ")",
             re.IGNORECASE,

@@ -1,0 +1,62 @@
+"""Noise mixing and SpecAugment for one utterance, drawing only from the generator that they are given.
+
+lhotse's versions use the global generators and see the padded batch, so their results would depend on the number of
+workers and on an utterance's neighbours.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from icefall_stable.data.config import DataConfig
+
+NOISE_PROBABILITY = 0.5
+NOISE_SNR_DB = (10.0, 20.0)
+
+
+def mix_noise(features: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndarray:
+    """log(exp(features) + gain · exp(noise)), with the gain that gives this signal-to-noise ratio. Both are (T, 80)."""
+    log_gain = _log_energy(features) - _log_energy(noise) - snr_db * math.log(10) / 10
+    return np.logaddexp(features, noise + np.float32(log_gain))
+
+
+def spec_augment(features: np.ndarray, config: DataConfig, generator: np.random.Generator) -> np.ndarray:
+    """A copy of (T, 80) that is warped in time, with bands of bins and of frames replaced by the mean."""
+    warp, mask = generator.random(2) < config.spec_aug_probability
+    features = _warp(features, config.spec_aug_time_warp_factor, generator) if warp else features.copy()
+    if mask:
+        mean = features.mean()
+        _mask(features.T, config.spec_aug_freq_masks, config.spec_aug_freq_width, mean, generator)
+        budget = config.spec_aug_time_share * len(features)
+        count = min(config.spec_aug_time_masks, math.ceil(budget / config.spec_aug_time_width))
+        _mask(features, count, min(config.spec_aug_time_width, int(budget / max(count, 1))), mean, generator)
+    return features
+
+
+def _log_energy(features: np.ndarray) -> float:
+    peak = float(features.max())
+    return peak + math.log(np.exp(features - peak).sum(dtype=np.float64))
+
+
+def _warp(features: np.ndarray, reach: int, generator: np.random.Generator) -> np.ndarray:
+    """Move one frame by up to `reach` frames, and stretch both sides to fit."""
+    frames = len(features)
+    if reach < 1 or frames < 2 * reach + 2:
+        return features.copy()
+    centre = int(generator.integers(reach + 1, frames - reach))
+    moved = centre + int(generator.integers(-reach, reach + 1))
+    return np.concatenate([_resize(features[:centre], moved), _resize(features[centre:], frames - moved)])
+
+
+def _resize(features: np.ndarray, frames: int) -> np.ndarray:
+    """Cubic interpolation along time. With the bins as channels, torch does not also interpolate between them."""
+    image = torch.from_numpy(np.ascontiguousarray(features.T))[None, :, None]
+    return torch.nn.functional.interpolate(image, (1, frames), mode="bicubic", align_corners=False)[0, :, 0].numpy().T
+
+
+def _mask(rows: np.ndarray, count: int, width_limit: int, value: float, generator: np.random.Generator) -> None:
+    for _ in range(count if width_limit > 0 else 0):
+        width = generator.integers(width_limit)
+        first = generator.integers(len(rows) - width + 1)
+        rows[first : first + width] = value

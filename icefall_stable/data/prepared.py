@@ -1,0 +1,183 @@
+"""A prepared data folder, ours or icefall's: which splits, tokenizer and noise it holds."""
+
+import functools
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from icefall_stable.data.config import DataConfig
+from icefall_stable.data.manifest import MANIFEST_NAME, CutIndex
+from icefall_stable.data.records import split_role
+from icefall_stable.data.tokenizer import Tokenizer
+from icefall_stable.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+DESCRIPTION_NAME = "prepared.json"
+MANIFEST_FOLDER = "fbank"
+NOISE_MANIFEST = "musan_cuts.jsonl.gz"
+
+LIBRISPEECH_MINI = ("train-clean-5", "dev-clean-2")
+LIBRISPEECH_TRAIN = ("train-clean-100", "train-clean-360", "train-other-500")
+_LIBRISPEECH_UNION = "train-all-shuf"
+_REMEDY = "Run ./prepare.sh or `icefall-stable prepare`"
+
+
+def read_description(data_dir: Path) -> dict[str, Any]:
+    """The contents of prepared.json, or nothing for a folder without one, such as icefall's."""
+    path = data_dir / DESCRIPTION_NAME
+    if not path.is_file():
+        return {}
+    try:
+        description = json.loads(path.read_bytes())
+        newer = description["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Prepare the data again, into another --data-dir.") from error
+    if newer:
+        raise UserError(f"{path} was written by a newer icefall_stable. Upgrade, or prepare the data again.")
+    return description
+
+
+def find_manifests(folder: Path) -> dict[str, list[Path]]:
+    """The files named `*cuts_<split>.jsonl.gz`, or the same unzipped, by split."""
+    found: dict[str, list[Path]] = {}
+    for path in sorted(folder.iterdir()) if folder.is_dir() else []:
+        match = MANIFEST_NAME.fullmatch(path.name)
+        if match and not path.with_name(path.name + ".gz").exists():
+            found.setdefault(match["split"], []).append(path)
+    return found
+
+
+class CutList:
+    """The cuts of several manifests, numbered straight through."""
+
+    def __init__(self, manifests: Sequence[Path]) -> None:
+        self.indexes = [CutIndex(manifest) for manifest in manifests]
+        self._ends = np.cumsum([len(index) for index in self.indexes])
+
+    def __len__(self) -> int:
+        return sum(map(len, self.indexes))
+
+    def durations(self) -> np.ndarray:
+        return np.concatenate([index.durations for index in self.indexes])
+
+    def is_speed_copy(self) -> np.ndarray:
+        return np.concatenate([index.is_speed_copy for index in self.indexes])
+
+    def place(self, number: int) -> tuple[CutIndex, int]:
+        """The manifest of a cut, and its number there."""
+        which = int(np.searchsorted(self._ends, number, side="right"))
+        return self.indexes[which], int(number - self._ends[which]) + len(self.indexes[which])
+
+
+class PreparedData:
+    """What `config.data_dir` holds. Manifests and the tokenizer are opened only when they are needed."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self.config = config
+        self.manifest_dir = config.manifest_dir or _manifest_dir(config.data_dir)
+        inside = self.manifest_dir.name == MANIFEST_FOLDER
+        self.data_dir = self.manifest_dir.parent if inside else config.data_dir
+        self._description = read_description(self.data_dir)
+        if not self._description.get("complete", True):
+            raise UserError(f"The preparation of {self.data_dir} did not finish. {_REMEDY} again; it continues.")
+        self._manifests = find_manifests(self.manifest_dir)
+        if not self._manifests:
+            raise UserError(
+                f"{self.manifest_dir} has no manifests named *cuts_<split>.jsonl.gz. {_REMEDY} first, or give the "
+                "prepared folder with --data-dir."
+            )
+        self.language: str = self._description.get("language", "none")
+        self.splits = list(self._manifests)
+        chosen = _choose_librispeech_parts(self.splits, config)
+        self.train_splits, self.dev_splits, self.test_splits = (
+            [split for split in chosen if split_role(split) == role] for role in ("train", "dev", "test")
+        )
+        self._cuts: dict[str, CutList] = {}
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_file(self.config.bpe_model or self._find_tokenizer())
+
+    @functools.cached_property
+    def train_cuts(self) -> CutList:
+        if not self.train_splits:
+            raise UserError(f"{self.manifest_dir} has no training split, only {', '.join(self.splits)}. {_REMEDY}.")
+        return CutList([path for split in self.train_splits for path in self._manifests[split]])
+
+    @functools.cached_property
+    def noise_cuts(self) -> CutList | None:
+        """MUSAN, if it is to be mixed in."""
+        path = self.manifest_dir / NOISE_MANIFEST
+        if self.config.enable_musan and not path.is_file():
+            raise UserError(f"There is no {path}. Prepare with --musan true, or train with --enable-musan false.")
+        return CutList([path]) if path.is_file() and self.config.enable_musan is not False else None
+
+    @functools.cached_property
+    def train_seconds(self) -> float:
+        """The audio of one epoch."""
+        durations = self.train_cuts.durations()
+        return float(durations[self.within_limits(durations)].sum(dtype=np.float64))
+
+    @functools.cached_property
+    def original_train_seconds(self) -> float:
+        """The audio of one epoch without its speed-perturbed copies."""
+        durations = self.train_cuts.durations()
+        original = self.within_limits(durations) & ~self.train_cuts.is_speed_copy()
+        return float(durations[original].sum(dtype=np.float64)) or self.train_seconds
+
+    def within_limits(self, durations: np.ndarray) -> np.ndarray:
+        """Which cuts pass the duration filters of training. Both limits are inclusive."""
+        longest = self.config.max_utterance_duration or np.inf
+        return (durations >= np.float32(self.config.min_utterance_duration)) & (durations <= np.float32(longest))
+
+    def cuts(self, split: str) -> CutList:
+        if split not in self._manifests:
+            raise UserError(f"{self.manifest_dir} has no split {split!r}. It has {', '.join(self.splits)}.")
+        if split not in self._cuts:
+            self._cuts[split] = CutList(self._manifests[split])
+        return self._cuts[split]
+
+    def _find_tokenizer(self) -> Path:
+        if "tokenizer" in self._description:
+            return self.data_dir / self._description["tokenizer"]
+        found = sorted(self.data_dir.glob("lang_*/bpe.model"))
+        usual = self.data_dir / "lang_bpe_500" / "bpe.model"
+        if usual in found or len(found) == 1:
+            return usual if usual in found else found[0]
+        if found:
+            raise UserError(f"Choose a tokenizer with --bpe-model: {', '.join(map(str, found))}.")
+        raise UserError(f"{self.data_dir} has no tokenizer. {_REMEDY} to its last stage, or give --bpe-model.")
+
+
+def _manifest_dir(data_dir: Path) -> Path:
+    usual = data_dir / MANIFEST_FOLDER
+    return data_dir if not usual.is_dir() and find_manifests(data_dir) else usual
+
+
+def _choose_librispeech_parts(splits: list[str], config: DataConfig) -> list[str]:
+    """Leave out the parts of LibriSpeech that the flags exclude, and those that repeat the cuts of others."""
+    large = [part for part in LIBRISPEECH_TRAIN if part in splits]
+    union = [_LIBRISPEECH_UNION] if _LIBRISPEECH_UNION in splits else []
+    mini_train, mini_dev = LIBRISPEECH_MINI
+    if config.mini_libri:
+        flag, train = "--mini-libri true", [mini_train]
+    elif config.full_libri is False:
+        flag, train = "--full-libri false", [LIBRISPEECH_TRAIN[0]]
+    else:
+        flag, train = "--full-libri true", union or large or [mini_train]
+    if train[0] not in splits:
+        if config.mini_libri or config.full_libri is not None:
+            raise UserError(f"{flag} needs LibriSpeech, and the prepared splits are {', '.join(splits)}. Remove it.")
+        return splits
+    if config.full_libri and not union and len(large) < len(LIBRISPEECH_TRAIN):
+        logger.warning("--full-libri is true, but of LibriSpeech only %s is prepared.", ", ".join(train))
+    unused = {*LIBRISPEECH_TRAIN, _LIBRISPEECH_UNION, mini_train} - set(train)
+    if mini_dev in splits and "dev-clean" in splits:
+        unused |= {"dev-clean", "dev-other"} if train == [mini_train] else {mini_dev}
+    return [split for split in splits if split not in unused]

@@ -1,0 +1,67 @@
+"""What a corpus reader yields: utterances, and problems with records that it could not make into one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from icefall_stable.console import format_table
+
+_ROLES = {
+    "train": re.compile(r"train(ing)?(?![a-z])"),
+    "dev": re.compile(r"(dev(el|elopment)?|val(id|idation)?)(?![a-z])"),
+    "test": re.compile(r"(test(ing)?|eval(uation)?)(?![a-z])"),
+}
+_IDS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """A transcript and where its speech is. Times are in seconds."""
+
+    id: str  # empty: name it after the audio file
+    audio: str | None  # None: there are only stored features
+    text: str
+    speaker: str | None = None
+    split: str | None = None
+    start: float = 0.0
+    duration: float | None = None  # None: to the end of the file
+    stated_duration: float | None = None  # what the source says of the whole file; only checked
+    channel: int | None = None  # None: the mean of all
+    stored_cut: dict[str, Any] | None = None  # a lhotse cut with features, and its folder under "manifest_dir"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something wrong with an utterance. An unusable one is set aside; any other is kept and reported."""
+
+    id: str
+    kind: str
+    detail: str
+    unusable: bool = True
+
+
+Record = Utterance | Problem
+
+
+def split_role(split: str) -> str | None:
+    """train, dev or test for names such as train-clean-100, valid and eval_2; None for any other."""
+    return next((role for role, pattern in _ROLES.items() if pattern.match(split.lower())), None)
+
+
+def summarize_problems(problems: Iterable[Problem]) -> str:
+    """A table with one row for each kind."""
+    ids = defaultdict(list)
+    for problem in problems:
+        ids[not problem.unusable, problem.kind].append(problem.id)
+    rows = [
+        (kind, "kept" if kept else "set aside", len(found), ", ".join(map(printable, found[:_IDS_SHOWN])))
+        for (kept, kind), found in sorted(ids.items())
+    ]
+    return format_table(["Problem", "Outcome", "Count", "First ids"], rows)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that it cannot steer a terminal or forge a log line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
