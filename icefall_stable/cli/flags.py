@@ -4,11 +4,9 @@ import argparse
 import dataclasses
 import typing
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
-from icefall_stable.options import flag_name
-
-Config = TypeVar("Config")
+from icefall_stable.options import Config, config_from_values, flag_name, value_type
 
 
 def parse_bool(text: str) -> bool:
@@ -33,14 +31,18 @@ def add_flags(parser: argparse.ArgumentParser, config_class: type, without: Coll
 
 
 def config_from_flags(config_class: type[Config], args: argparse.Namespace) -> Config:
-    hints = typing.get_type_hints(config_class)
-    values = {}
-    for field in dataclasses.fields(config_class):  # type: ignore[arg-type]
-        if dataclasses.is_dataclass(hints[field.name]):
-            values[field.name] = config_from_flags(hints[field.name], args)
-        elif hasattr(args, field.name):
-            values[field.name] = getattr(args, field.name)
-    return config_class(**values)
+    return config_from_values(config_class, vars(args))
+
+
+def given_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The generated flags that the user typed, as opposed to those left at a default."""
+    return {name: getattr(args, name) for name in getattr(args, "given", ())}
+
+
+class _StoreAndRecord(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, value)
+        namespace.given = [*getattr(namespace, "given", ()), self.dest]
 
 
 def _add_flag(group: Any, field: dataclasses.Field, convert: Callable[[str], Any]) -> None:
@@ -48,6 +50,7 @@ def _add_flag(group: Any, field: dataclasses.Field, convert: Callable[[str], Any
     metavar = "BOOL" if convert is parse_bool else convert.__name__.upper()
     group.add_argument(
         flag_name(field.name),
+        action=_StoreAndRecord,
         type=convert,
         default=field.default,
         choices=choices,
@@ -57,6 +60,5 @@ def _add_flag(group: Any, field: dataclasses.Field, convert: Callable[[str], Any
 
 
 def _converter(hint: Any) -> Callable[[str], Any]:
-    """The function that reads a flag of type `hint` or `hint | None`."""
-    kind = next((member for member in typing.get_args(hint) if member is not type(None)), hint)
+    kind = value_type(hint)
     return parse_bool if kind is bool else kind

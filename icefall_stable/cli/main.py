@@ -69,7 +69,7 @@ def run_command(
     command = import_module(f"icefall_stable.cli.{name.replace('-', '_')}")
     parser = Parser(prog=prog, description=command.__doc__)
     command.add_arguments(parser)
-    parser.set_defaults(**(defaults or {}))
+    parser.set_defaults(**(defaults or {}), recipe_defaults=dict(defaults or {}))
     args = parser.parse_args(argv)
     return report_errors(lambda: command.run(args))
 

@@ -1,0 +1,1 @@
+"""Measurements that drive the trainer from outside: comparisons, benchmarks and the fault drill."""

@@ -1,0 +1,88 @@
+"""The record of everything unusual that a run met, and what it did about it."""
+
+import json
+import logging
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+INCIDENTS_FILE = "incidents.jsonl"
+_IDS_IN_A_LOG_LINE = 10
+_OUTCOMES = {
+    "keep": "kept",
+    "drop": "dropped",
+    "drop-ctc": "trained without CTC",
+    "drop-validation": "left out of validation",
+    "skip": "batch skipped",
+    "limit": "gradient limited",
+    "split": "batch split",
+    "repair": "repaired",
+    "rollback": "rolled back",
+    "resume": "resumed",
+    "set-aside": "set aside",
+    "warn": "training goes on",
+    "stop": "training stops",
+}
+
+
+@dataclass
+class Incident:
+    """One event. `cut_ids` are the guilty utterances if `blamed`, and otherwise the batch in which it happened."""
+
+    kind: str
+    action: str
+    detail: str
+    cut_ids: list[str] = field(default_factory=list)
+    blamed: bool = False
+    step: int = 0
+    epoch: int = 0
+    rank: int = 0
+    dump: str | None = None
+
+    def describe(self) -> str:
+        line = f"step {self.step}, rank {self.rank}: {self.kind}, {_OUTCOMES[self.action]}: {self.detail}."
+        if self.cut_ids:
+            more = len(self.cut_ids) - _IDS_IN_A_LOG_LINE
+            names = ", ".join(self.cut_ids[:_IDS_IN_A_LOG_LINE]) + (f" and {more} more" if more > 0 else "")
+            line += f" {'Cuts' if self.blamed else 'Batch'}: {names}."
+        line += f" Dump: {self.dump}" if self.dump else ""
+        return " ".join(line.split())
+
+    def tally(self) -> Counter[str]:
+        """What this adds to an epoch's counts: utterances where single ones were acted on, otherwise one event."""
+        if self.action in ("keep", "drop", "drop-ctc"):
+            return Counter({f"utterances {_OUTCOMES[self.action]} ({self.kind})": len(self.cut_ids)})
+        return Counter({f"times {_OUTCOMES[self.action]} ({self.kind})": 1})
+
+
+def blame(kind: str, action: str, cut_id: str, detail: str) -> Incident:
+    return Incident(kind, action, detail, [cut_id], blamed=True)
+
+
+def append_incident(exp_dir: Path, incident: Incident) -> None:
+    """Add a line to `incidents.jsonl`. A full disk costs the line, which the log also has, and not the run."""
+    record = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), **asdict(incident)}
+    try:
+        with (exp_dir / INCIDENTS_FILE).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+    except OSError as error:
+        logger.warning("Could not write to %s: %s", exp_dir / INCIDENTS_FILE, error.strerror)
+
+
+def open_incident_file(exp_dir: Path) -> None:
+    """Create the file, or remove the unfinished last line that a crash left in it."""
+    with (exp_dir / INCIDENTS_FILE).open("a+b") as file:
+        size = file.seek(0, 2)
+        file.seek(max(0, size - 2**20))
+        tail = file.read()
+        if unfinished := len(tail) - tail.rfind(b"\n") - 1:
+            logger.warning("Removed an unfinished last line from %s.", INCIDENTS_FILE)
+            file.truncate(size - unfinished)
+
+
+def read_incidents(exp_dir: Path) -> list[Incident]:
+    records = map(json.loads, (exp_dir / INCIDENTS_FILE).read_text(encoding="utf-8").splitlines())
+    return [Incident(**{key: value for key, value in record.items() if key != "time"}) for record in records]

@@ -1,0 +1,155 @@
+"""Starting a run: in this process, as one of torchrun's ranks, or in --world-size new processes."""
+
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+import torch.multiprocessing
+
+from icefall_stable import losses
+from icefall_stable.console import log_to_console, log_to_file
+from icefall_stable.errors import UserError
+from icefall_stable.model.speed import tune_process
+from icefall_stable.options import config_values, flag_name
+from icefall_stable.training.checkpoints import find_start
+from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.process import Interrupted, StopSignal, choose_device, locked
+from icefall_stable.training.ranks import RankLost, Ranks, join_ranks, launched_as_rank
+from icefall_stable.training.restore import environment
+from icefall_stable.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+Adapter = Callable[[Trainer], None]
+
+_MAY_DIFFER_BETWEEN_MACHINES = ("exp_dir", "data_dir", "manifest_dir", "bpe_model", "init_from", "num_workers")
+_SECONDS_TO_SAVE_AFTER_A_CRASH = 120
+
+
+def train(config: TrainConfig, adapt: Adapter | None = None) -> None:
+    """Train until the configuration's end. `adapt` may wrap parts of each rank's trainer before it starts.
+
+    Raises `UserError` for what a user can put right, and `Interrupted` after saving on SIGTERM or Ctrl-C.
+    """
+    if config.world_size > 1 and not launched_as_rank():
+        _train_in_new_processes(config, adapt)
+    else:
+        _train_as_rank(config, adapt)
+
+
+def _train_as_rank(config: TrainConfig, adapt: Adapter | None) -> None:
+    tune_process()
+    device = choose_device(config.device)
+    with join_ranks(device) as ranks, ExitStack() as stack:
+        if not ranks.is_leader:
+            log_to_console(logging.ERROR)
+        ranks.from_leader(lambda: stack.enter_context(locked(config.exp_dir)))
+        suffix = f"-{ranks.rank}" if ranks.world_size > 1 else ""
+        stack.enter_context(log_to_file(config.exp_dir / f"log/log-train-{time.strftime('%Y-%m-%d-%H-%M-%S')}{suffix}"))
+        logger.info("Environment: %s", environment())
+        logger.info("Flags that are not at icefall's defaults: %s", _unusual_flags(config))
+        start = ranks.from_leader(lambda: find_start(config))
+        trainer = ranks.on_each(lambda: Trainer(config, start, ranks, _checked_device(config, device)))
+        _check_ranks_agree(trainer, ranks)
+        if adapt:
+            adapt(trainer)
+        if not config.print_diagnostics:
+            trainer.run()
+        elif ranks.is_leader:
+            logger.info("Diagnostics:\n%s", trainer.diagnostics())
+
+
+def _unusual_flags(config: TrainConfig) -> str:
+    defaults = config_values(TrainConfig())
+    values = config_values(config).items()
+    return " ".join(f"{flag_name(name)} {value}" for name, value in values if value != defaults[name]) or "none"
+
+
+def _checked_device(config: TrainConfig, device: torch.device) -> torch.device:
+    """Refuse now what would otherwise fail in every step."""
+    try:
+        with losses.use_backend(config.loss.loss_backend):
+            losses.backend_name(device)
+    except losses.BackendError as error:
+        raise UserError(f"--loss-backend {config.loss.loss_backend}: {error}") from None
+    if config.optim.precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise UserError("This GPU has no bfloat16. Use --precision fp16 or fp32.")
+    if config.optim.precision == "fp16" and device.type == "cpu" and torch.__version__ < "2.2":
+        raise UserError("--precision fp16 on a CPU needs torch 2.2 or later. Use bf16 or fp32.")
+    return device
+
+
+def _check_ranks_agree(trainer: Trainer, ranks: Ranks) -> None:
+    values = config_values(trainer.config).items()
+    mine = {flag_name(name): value for name, value in values if name not in _MAY_DIFFER_BETWEEN_MACHINES}
+    mine |= {"the steps per epoch": trainer.loader.num_batches, "the vocabulary size": trainer.tokenizer.vocab_size}
+    first, *others = ranks.gather(mine)
+    for rank, theirs in enumerate(others, start=1):
+        if name := next((name for name in first if first[name] != theirs[name]), None):
+            raise UserError(
+                f"Ranks 0 and {rank} disagree on {name}: {first[name]} and {theirs[name]}. "
+                "Give every machine the same flags and the same prepared data."
+            )
+
+
+def _train_in_new_processes(config: TrainConfig, adapt: Adapter | None) -> None:
+    """icefall's --world-size. Stop signals are passed on, and the ranks' errors are raised here, once."""
+    _check_port_is_free(config.master_port)
+    errors = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    stop, raised = StopSignal(), []
+    with stop.caught():
+        arguments = (config, adapt, errors)
+        context: Any = torch.multiprocessing.spawn(_child, arguments, nprocs=config.world_size, join=False)
+        _wait_for(context.processes, stop, lambda: raised.append(errors.get()) if not errors.empty() else None)
+    while not errors.empty():
+        raised.append(errors.get())
+    if cause := next((error for error in raised if not isinstance(error, RankLost)), None):
+        raise cause
+    for rank, process in enumerate(context.processes):
+        if process.exitcode:
+            how = f"was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode < 0 else "crashed"
+            raise RankLost(f"Rank {rank} {how}. The same command resumes the run from its newest checkpoint.")
+    if raised:
+        raise raised[0]
+
+
+def _wait_for(processes: list[Any], stop: StopSignal, collect: Callable[[], None]) -> None:
+    deadline, passed_on = float("inf"), False
+    while alive := [process for process in processes if process.is_alive()]:
+        alive[0].join(timeout=0.2)
+        collect()
+        if len(alive) < len(processes):
+            deadline = min(deadline, time.monotonic() + _SECONDS_TO_SAVE_AFTER_A_CRASH)
+        number = signal.SIGKILL if time.monotonic() > deadline else 0 if passed_on else stop.number
+        for process in alive if number else ():
+            passed_on = True
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+
+
+def _check_port_is_free(port: int) -> None:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise UserError(f"--master-port {port} cannot be used ({error.strerror}). Choose another.") from None
+
+
+def _child(rank: int, config: TrainConfig, adapt: Adapter | None, errors: Any) -> None:
+    size = str(config.world_size)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(config.master_port))
+    torch.set_num_threads(max(1, torch.get_num_threads() // config.world_size))
+    log_to_console()
+    try:
+        _train_as_rank(config, adapt)
+    except (UserError, Interrupted) as error:
+        errors.put(error)
+    except Exception:
+        logger.exception("Rank %d crashed.", rank)
+        raise SystemExit(1) from None
