@@ -1,0 +1,15 @@
+"""Write pretrained.pt, tokens.txt and ONNX files for sherpa-onnx, and check the ONNX files against PyTorch."""
+
+import argparse
+
+from icefall_stable.cli.flags import add_flags, config_from_flags
+from icefall_stable.decoding.export import ExportConfig, export
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ExportConfig)
+
+
+def run(args: argparse.Namespace) -> None:
+    for path in export(config_from_flags(ExportConfig, args)):
+        print(f"{path} ({path.stat().st_size / 1e6:.1f} MB)")

@@ -1,0 +1,1 @@
+"""Searches, scoring, transcription and export."""

@@ -1,0 +1,176 @@
+"""Decode and score prepared test sets, and write icefall's files."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from icefall_stable.console import log_to_file, track
+from icefall_stable.data.config import DataConfig
+from icefall_stable.data.text import normalize_text
+from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
+from icefall_stable.decoding.reports import write_reports
+from icefall_stable.decoding.scoring import Result, Score, score_results
+from icefall_stable.decoding.search_config import SearchConfig
+from icefall_stable.decoding.segments import FRAMES_PER_SECOND, SegmentConfig, split_at_pauses
+from icefall_stable.decoding.trained import CHECKPOINT_HELP, DEVICE_HELP, TrainedModel, choose_source, load_trained
+from icefall_stable.errors import UserError
+from icefall_stable.model.averaging import CheckpointChoice
+from icefall_stable.options import flag_name, option
+
+if TYPE_CHECKING:
+    from icefall_stable.data.batch import Batch
+    from icefall_stable.data.prepared import PreparedData
+
+logger = logging.getLogger(__name__)
+
+# Attention's memory grows with the square of the length, so longer utterances are decoded in pieces.
+_MAX_WHOLE_SECONDS = 60.0
+_NAMED_IN_LOG = 10
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    """Decoding."""
+
+    splits: str | None = option(None, "prepared splits to decode, separated by commas (default: the test splits)")
+    checkpoint: Path | None = option(None, CHECKPOINT_HELP)
+    device: str = option("auto", DEVICE_HELP)
+    checkpoints: CheckpointChoice = field(default_factory=CheckpointChoice)
+    search: SearchConfig = field(default_factory=SearchConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+
+
+def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None) -> dict[str, Score]:
+    """Score each split. `expected_sizes` are fields of `ModelConfig` that the checkpoint must agree with."""
+    from icefall_stable.data.loader import eval_batches  # loads lhotse, which --help must not
+    from icefall_stable.data.prepared import PreparedData
+
+    data = PreparedData(config.data)
+    splits = _chosen_splits(config.splits, data)
+    trained = load_trained(choose_source(config.checkpoint, config.checkpoints), config.data.bpe_model, config.device)
+    _check_sizes(trained, expected_sizes or {})
+    recognizer = Recognizer(trained.model, config.search, trained.rnnt_type, config.data.batch_seconds)
+    folder = config.checkpoints.exp_dir / config.search.decoding_method
+    suffix, settings = _output_names(config.search, trained)
+    scores = {}
+    with log_to_file(folder / f"log-decode-{suffix}-{time.strftime('%Y-%m-%d-%H-%M-%S')}"):
+        logger.info("Decoding %s with %s", ", ".join(map(str, trained.sources)), recognizer.searcher)
+        for split in splits:
+            decoder = _SplitDecoder(trained, recognizer, trained.language or data.language)
+            batches = track(eval_batches(data, split, config.data), f"Decoding {split}")
+            scores[split] = score_results(result for batch in batches for result in decoder.results(batch))
+            decoder.report(split, scores[split])
+            write_reports(folder, f"{split}-{suffix}", settings, scores[split], {"model": trained.provenance})
+        logger.info("The transcripts and errors are in %s", folder)
+    return scores
+
+
+class _SplitDecoder:
+    """Gives every cut of a split a result, and keeps note of those that need a word in the log."""
+
+    def __init__(self, trained: TrainedModel, recognizer: Recognizer, language: str) -> None:
+        self.tokenizer, self.recognizer, self.language = trained.tokenizer, recognizer, language
+        self.too_short: list[str] = []
+        self.out_of_reach: list[str] = []
+        self.in_pieces: list[str] = []
+        self.frames = 0
+        self.started = time.monotonic()
+
+    def results(self, batch: "Batch") -> Iterator[Result]:
+        for cut in batch.rejected:
+            yield Result(cut.cut_id, normalize_text(cut.text, self.language), "", f"{cut.kind}: {cut.detail}")
+        usable = []
+        for cut_id, text, padded, length in zip(batch.cut_ids, batch.texts, batch.features, batch.lengths, strict=True):
+            reference, features = normalize_text(text, self.language), padded[:length]
+            if features.isfinite().all():
+                self._note(cut_id, reference, len(features))
+                usable.append((cut_id, reference, _pieces(features)))
+            else:
+                yield Result(cut_id, reference, "", "its features are not finite")
+        found = iter(self.recognizer.recognize([piece for *_, pieces in usable for piece in pieces]))
+        for cut_id, reference, pieces in usable:
+            texts = [self.tokenizer.decode(each.tokens) for _ in pieces if (each := next(found)) is not None]
+            if len(texts) == len(pieces):
+                yield Result(cut_id, reference, " ".join(texts))
+            else:
+                yield Result(cut_id, reference, "", NOT_FINITE)
+
+    def report(self, split: str, score: Score) -> None:
+        failures = [f"{cut_id} ({reason})" for cut_id, reason in score.failures.items()]
+        _warn(split, failures, "could not be decoded, and their words count as deletions")
+        _warn(split, self.too_short, "are too short for the encoder, and give empty text")
+        _warn(split, self.in_pieces, f"are longer than {_MAX_WHOLE_SECONDS:.0f} s, and were cut at pauses")
+        _warn(
+            split,
+            self.out_of_reach,
+            "have more tokens than this search can emit; a model of --rnnt-type regular can reach them with "
+            "--decoding-method beam_search, or with greedy_search and a larger --max-sym-per-frame",
+        )
+        audio, elapsed = self.frames / FRAMES_PER_SECOND, time.monotonic() - self.started
+        logger.info("%s: %s; %.0f s of audio in %.1f s", split, score, audio, elapsed)
+
+    def _note(self, cut_id: str, reference: str, feature_frames: int) -> None:
+        self.frames += feature_frames
+        num_frames = self.recognizer.num_frames(feature_frames)
+        if not num_frames:
+            self.too_short.append(cut_id)
+        elif not self.recognizer.searcher.can_reach(self.tokenizer.encode(reference), num_frames):
+            self.out_of_reach.append(cut_id)
+        if feature_frames > _MAX_WHOLE_SECONDS * FRAMES_PER_SECOND:
+            self.in_pieces.append(cut_id)
+
+
+def _pieces(features: Tensor) -> list[Tensor]:
+    if len(features) <= _MAX_WHOLE_SECONDS * FRAMES_PER_SECOND:
+        return [features]
+    return [segment.features for segment in split_at_pauses([features], SegmentConfig())]
+
+
+def _warn(split: str, names: Sequence[str], problem: str) -> None:
+    if names:
+        more = f", and {len(names) - _NAMED_IN_LOG} more" if len(names) > _NAMED_IN_LOG else ""
+        logger.warning(
+            "%s: %d utterance(s) %s: %s%s", split, len(names), problem, ", ".join(names[:_NAMED_IN_LOG]), more
+        )
+
+
+def _chosen_splits(names: str | None, data: "PreparedData") -> list[str]:
+    chosen = list(dict.fromkeys(names.replace(",", " ").split())) if names is not None else list(data.test_splits)
+    unknown = [name for name in chosen if name not in data.splits]
+    if unknown or not chosen:
+        problem = f"no split named {', '.join(unknown)}" if unknown else "no test split"
+        raise UserError(f"The prepared data has {problem}. Give --splits from: {', '.join(data.splits)}.")
+    return chosen
+
+
+def _check_sizes(trained: TrainedModel, expected_sizes: Mapping[str, int]) -> None:
+    for name, expected in expected_sizes.items():
+        if (actual := getattr(trained.model.config, name)) != expected:
+            raise UserError(
+                f"{flag_name(name)} is {expected}, but {trained.sources[-1]} has {actual}. "
+                "Leave the flag out: sizes are read from the checkpoint."
+            )
+
+
+def _output_names(search: SearchConfig, trained: TrainedModel) -> tuple[str, str]:
+    """icefall's file name suffix, and its key for the summary. Settings that it lacks appear only when they are on."""
+    method = search.decoding_method
+    if method == "greedy_search":
+        part = f"context-{trained.model.config.context_size}-max-sym-per-frame-{search.max_sym_per_frame}"
+        settings = method
+    elif method == "fast_beam_search":
+        part = f"beam-{search.beam}-max-contexts-{search.max_contexts}-max-states-{search.max_states}"
+        settings = part.replace("-", "_")
+    elif method == "ctc_greedy_search":
+        part = settings = method
+    else:
+        part, settings = f"{method}-beam-size-{search.beam_size}", f"beam_size_{search.beam_size}"
+    for name in ("blank_penalty", "tail_padding"):
+        if value := getattr(search, name):
+            part, settings = f"{part}-{name.replace('_', '-')}-{value}", f"{settings}_{name}_{value}"
+    return f"{trained.name}-{part}" + ("-use-averaged-model" if trained.used_running_average else ""), settings
