@@ -12,7 +12,7 @@ PARTIAL_PREFIX = ".partial-"
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary path with the same suffixes. It replaces `path` if the block succeeds, and is removed if not."""
+    """Yield a temporary path with the same suffixes. It replaces `path` if the block succeeds, or is removed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}")
     try:

@@ -26,3 +26,6 @@ def _small_corpus_defaults(epoch_seconds: float) -> dict[str, Any]:
         "save_every_n": 1000,
         "keep_last_k": 3,
     }
+
+
+DEMO: dict[str, Any] = {"model_size": "tiny", "num_epochs": 10}

@@ -34,6 +34,7 @@ class Dump:
     step: int
     seed: int
     loss_scale: float
+    norm_limit: float
     incidents: list[Incident]
 
 
@@ -58,6 +59,7 @@ def read_dump(path: Path) -> Dump:
         contents["step"],
         contents["seed"],
         contents["loss_scale"],
+        contents["norm_limit"],
         [Incident(**incident) for incident in contents["incidents"]],
     )
 
@@ -124,6 +126,7 @@ class DumpWriter:
             "step": dump.step,
             "seed": dump.seed,
             "loss_scale": dump.loss_scale,
+            "norm_limit": dump.norm_limit,
             "incidents": [dataclasses.asdict(incident) for incident in dump.incidents],
         }
 

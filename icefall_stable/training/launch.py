@@ -12,14 +12,13 @@ from typing import Any
 import torch
 import torch.multiprocessing
 
-from icefall_stable import losses
 from icefall_stable.console import log_to_console, log_to_file
 from icefall_stable.errors import UserError
 from icefall_stable.model.speed import tune_process
 from icefall_stable.options import config_values, flag_name
 from icefall_stable.training.checkpoints import find_start
 from icefall_stable.training.config import TrainConfig
-from icefall_stable.training.process import Interrupted, StopSignal, choose_device, locked
+from icefall_stable.training.process import Interrupted, StopSignal, check_device_can_run, choose_device, locked
 from icefall_stable.training.ranks import RankLost, Ranks, join_ranks, launched_as_rank
 from icefall_stable.training.restore import environment
 from icefall_stable.training.trainer import Trainer
@@ -54,8 +53,9 @@ def _train_as_rank(config: TrainConfig, adapt: Adapter | None) -> None:
         stack.enter_context(log_to_file(config.exp_dir / f"log/log-train-{time.strftime('%Y-%m-%d-%H-%M-%S')}{suffix}"))
         logger.info("Environment: %s", environment())
         logger.info("Flags that are not at icefall's defaults: %s", _unusual_flags(config))
+        ranks.on_each(lambda: check_device_can_run(device, config.loss.loss_backend, config.optim.precision))
         start = ranks.from_leader(lambda: find_start(config))
-        trainer = ranks.on_each(lambda: Trainer(config, start, ranks, _checked_device(config, device)))
+        trainer = ranks.on_each(lambda: Trainer(config, start, ranks, device))
         _check_ranks_agree(trainer, ranks)
         if adapt:
             adapt(trainer)
@@ -69,20 +69,6 @@ def _unusual_flags(config: TrainConfig) -> str:
     defaults = config_values(TrainConfig())
     values = config_values(config).items()
     return " ".join(f"{flag_name(name)} {value}" for name, value in values if value != defaults[name]) or "none"
-
-
-def _checked_device(config: TrainConfig, device: torch.device) -> torch.device:
-    """Refuse now what would otherwise fail in every step."""
-    try:
-        with losses.use_backend(config.loss.loss_backend):
-            losses.backend_name(device)
-    except losses.BackendError as error:
-        raise UserError(f"--loss-backend {config.loss.loss_backend}: {error}") from None
-    if config.optim.precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise UserError("This GPU has no bfloat16. Use --precision fp16 or fp32.")
-    if config.optim.precision == "fp16" and device.type == "cpu" and torch.__version__ < "2.2":
-        raise UserError("--precision fp16 on a CPU needs torch 2.2 or later. Use bf16 or fp32.")
-    return device
 
 
 def _check_ranks_agree(trainer: Trainer, ranks: Ranks) -> None:

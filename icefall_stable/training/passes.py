@@ -98,6 +98,16 @@ class Passes:
             self._add_losses(result, examples, [index for piece in pieces for index in piece], torch.cat(terms, dim=1))
         return result
 
+    def norms_alone(self, examples: Examples, step: int, seed: int, loss_scale: float = 1.0) -> list[float | None]:
+        """Each utterance's own gradient norm, or None where its pass raises."""
+        norms: list[float | None] = []
+        for index in range(len(examples)):
+            try:
+                norms.append(self.run(examples.select([index]), step, seed, loss_scale).gradient_norm)
+            except Exception:
+                norms.append(None)
+        return norms
+
     def _first_pieces(self, examples: Examples) -> list[list[int]]:
         if len(examples) == 0:
             return []

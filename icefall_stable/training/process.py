@@ -14,6 +14,7 @@ from types import FrameType
 
 import torch
 
+from icefall_stable import losses
 from icefall_stable.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -61,9 +62,22 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def check_device_can_run(device: torch.device, loss_backend: str, precision: str) -> None:
+    """Refuse now what would otherwise fail in every step."""
+    try:
+        with losses.use_backend(loss_backend):
+            losses.backend_name(device)
+    except losses.BackendError as error:
+        raise UserError(f"--loss-backend {loss_backend}: {error}") from None
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise UserError("This GPU has no bfloat16. Use --precision fp16 or fp32.")
+    if precision == "fp16" and device.type == "cpu" and torch.__version__ < "2.2":
+        raise UserError("--precision fp16 on a CPU needs torch 2.2 or later. Use bf16 or fp32.")
+
+
 @contextmanager
 def locked(exp_dir: Path) -> Iterator[None]:
-    """Keep other runs out of the folder. The lock ends with this process, however it dies; workers do not inherit it."""
+    """Keep other runs out of the folder. The lock ends with this process, and workers do not inherit it."""
     try:
         exp_dir.mkdir(parents=True, exist_ok=True)
         file = (exp_dir / ".lock").open("a+", encoding="utf-8")

@@ -13,7 +13,7 @@ from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
 from icefall_stable.model.checkpoint import model_config, model_from_checkpoint, model_weights, tokenizer_bytes
-from icefall_stable.model.scales import move_scales_inside
+from icefall_stable.model.scales import apply_changes, move_scales_inside
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import config_values
 from icefall_stable.training.checkpoints import Start
@@ -72,8 +72,7 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start) -> Tran
     return model
 
 
-def restore_step(step: TrainingStep, start: Start) -> list[Incident]:
-    """Load the optimizer and guard, and move log-scales that the first clamp would otherwise cut off."""
+def restore_step(step: TrainingStep, start: Start) -> None:
     contents = start.contents
     if start.resumes:
         if contents.get("optimizer"):
@@ -83,11 +82,18 @@ def restore_step(step: TrainingStep, start: Start) -> list[Incident]:
         step.loss_scale.load_state_dict(contents.get("grad_scaler") or {})
         step.guard.load_state_dict(contents.get("guard_state", {}))
         step.lr_factor = contents.get("lr_factor", 1.0)
+
+
+def fit_scales_to_clamp(step: TrainingStep, start: Start, average: RunningAverage | None) -> list[Incident]:
+    """Move log-scales that the first update's clamp would otherwise cut off, which would change the model."""
     if start.path is None or step.config.optim.clamp is None:
         return []
     changes = move_scales_inside(step.model, *step.config.optim.clamp, optimizer=step.optimizer)
     if not changes:
         return []
+    if average:
+        apply_changes(average.weights, changes)
+        average.scale_changes += map(dataclasses.asdict, changes)
     listed = ", ".join(map(str, changes[:6])) + (f" and {len(changes) - 6} more" if changes[6:] else "")
     return [Incident("scale-outside-clamp", "repair", f"moved without changing the model's outputs: {listed}")]
 
@@ -115,7 +121,7 @@ def restore_average(model: Transducer, start: Start) -> RunningAverage:
         return RunningAverage(model.state_dict(), start.step)
     period = contents.get("average_period") or 1
     steps = contents.get("average_steps", start.step // period * period)
-    return RunningAverage(model_weights(contents, "model_avg"), steps)
+    return RunningAverage(model_weights(contents, "model_avg"), steps, contents.get("scale_changes", []))
 
 
 def run_contents(step: TrainingStep, position: Position, average: RunningAverage, batches: int) -> dict[str, Any]:
@@ -134,6 +140,7 @@ def run_contents(step: TrainingStep, position: Position, average: RunningAverage
         "grad_scaler": step.loss_scale.state_dict(),
         "sampler": None,
         "average_steps": average.steps,
+        "scale_changes": average.scale_changes,
         "position": dataclasses.asdict(position),
         "batches_per_epoch": batches,
         "guard_state": step.guard.state_dict(),

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,9 +73,10 @@ class RunningAverage:
     steps between any two checkpoints, wherever they fall.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], steps: int = 0) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], steps: int = 0, scale_changes: Sequence[Any] = ()) -> None:
         self.weights: dict[str, Tensor] = on_cpu(weights)
         self.steps = steps
+        self.scale_changes = list(scale_changes)  # averaging repeats these moves in the run's older checkpoints
 
     @torch.no_grad()
     def update(self, model: nn.Module, step: int) -> None:

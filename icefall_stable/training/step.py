@@ -125,8 +125,8 @@ class TrainingStep:
         for incident in report.incidents:
             incident.step, incident.epoch, incident.rank = step, epoch, self.ranks.rank
         if self.dumps and (serious := list(filter(needs_dump, report.incidents))):
-            scale = min(report.loss_scale, self.loss_scale.value)
-            self.dumps.write(Dump(examples, self.model, self.config, step, self._seed(step), scale, serious))
+            scale, limit = min(report.loss_scale, self.loss_scale.value), self.guard.norm_limit
+            self.dumps.write(Dump(examples, self.model, self.config, step, self._seed(step), scale, limit, serious))
 
     def _seed(self, step: int) -> int:
         return step_seed(self.config.seed, step, self.ranks.rank)

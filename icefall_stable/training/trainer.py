@@ -56,9 +56,10 @@ class Trainer:
         dump_bytes = config.safety.max_dump_mb * 1e6
         dumps = DumpWriter(config.exp_dir, ranks.rank, dump_bytes, self.tokenizer.to_bytes(), self.data.language)
         self.step = TrainingStep(self.model, config, ranks, dumps)
-        self.repairs = restore.restore_step(self.step, start)
+        restore.restore_step(self.step, start)
         self.position = restore.restore_position(start, self.loader.num_batches)
         self.average = restore.restore_average(self.model, start) if ranks.is_leader else None
+        self.repairs = restore.fit_scales_to_clamp(self.step, start, self.average)
         self.snapshots = Snapshots(self.model, self.step.optimizer)
         self.scale_watch = ScaleWatch(log_scales(self.model), config.optim.clamp)
         self.reporter = Reporter(config, self.position, self.loader.num_batches, active=ranks.is_leader)
@@ -107,6 +108,8 @@ class Trainer:
         logger.info("Model: %s parameters, %s", f"{parameters:,}", self.model.config)
         logger.info("Device: %s; ranks: %d; loss back end: %s", self.device, self.ranks.world_size, backend)
         logger.info("An epoch has %d steps and %.2f hours.", self.loader.num_batches, self.data.train_seconds / 3600)
+        for group in self.loader.excluded:
+            logger.warning("%s", group)
         if self.position.epoch > self.config.num_epochs:
             logger.info("All %d epochs are done already. Raise --num-epochs to train on.", self.position.epoch - 1)
         elif self.reporter.last_step < 2 * self.config.loss.warm_step and not self.config.max_steps:

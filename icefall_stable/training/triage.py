@@ -96,7 +96,7 @@ class Triage:
     def _without_raising_utterances(self, examples: Examples, error: Exception) -> Examples:
         detail = describe_error(error)
         error.__traceback__ = None  # its frames hold the failed pass's activations
-        alone = self._norms_alone(examples)
+        alone = self.passes.norms_alone(examples, self.step, self.seed)
         innocent = [index for index, norm in enumerate(alone) if norm is not None]
         if not 0 < len(innocent) < len(examples):
             self.report.incidents.append(Incident("exception", "skip", detail, examples.cut_ids))
@@ -115,32 +115,21 @@ class Triage:
             self.passes.clear_gradients()
             return
         if norm > norm_limit:
-            scale = self.report.loss_scale
             detail = f"the gradient norm is {norm:.3g}, {norm / usual_norm:.0f} times the usual, and was cut to that"
             incident = Incident("gradient-spike", "limit", detail)
             # Looking for the guilty overwrites the gradients, so keep this pass's own.
             gradients = [parameter.grad for parameter in self.passes.parameters]
-            self._blame_for_gradient(examples, incident, max(norm_limit, norm / len(examples)), scale)
+            self._blame_for_gradient(examples, incident, max(norm_limit, norm / len(examples)))
             for parameter, gradient in zip(self.passes.parameters, gradients, strict=True):
                 parameter.grad = gradient
             self.passes.scale_gradients(usual_norm / norm)
         self.report.totals, self.report.gradient_norm = result.totals, min(norm, norm_limit)
 
-    def _blame_for_gradient(self, examples: Examples, incident: Incident, limit: float, scale: float = 1.0) -> None:
+    def _blame_for_gradient(self, examples: Examples, incident: Incident, limit: float) -> None:
         """Blame the utterances whose gradient is as bad alone, unless most are: then the cause is common to them."""
-        alone = self._norms_alone(examples, min(scale, self.report.loss_scale))
+        alone = self.passes.norms_alone(examples, self.step, self.seed, self.report.loss_scale)
         guilty = [cut for cut, norm in zip(examples.cut_ids, alone, strict=True) if norm is None or not norm < limit]
         incident.blamed = 0 < len(guilty) <= len(examples) / 2
         incident.cut_ids = guilty if incident.blamed else examples.cut_ids
         self.report.suspects_model |= not incident.blamed
         self.report.incidents.append(incident)
-
-    def _norms_alone(self, examples: Examples, scale: float = 1.0) -> list[float | None]:
-        """Each utterance's own gradient norm, or None where its pass raises."""
-        norms: list[float | None] = []
-        for index in range(len(examples)):
-            try:
-                norms.append(self.passes.run(examples.select([index]), self.step, self.seed, scale).gradient_norm)
-            except Exception:
-                norms.append(None)
-        return norms

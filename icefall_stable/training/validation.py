@@ -13,7 +13,7 @@ from icefall_stable.training.triage import describe_error
 
 
 def validate(step: TrainingStep, batches: Iterable[Examples]) -> tuple[Totals, list[Incident]]:
-    """Sum over all ranks' batches, whose numbers may differ. Whatever is left out is named, and nothing stops the run."""
+    """Sum over all ranks' batches, whose numbers may differ. What is left out is named, and never stops the run."""
     totals, incidents = Totals(), []
     step.model.eval()
     with torch.no_grad():

@@ -1,0 +1,11 @@
+#!/usr/bin/env python3
+"""Decode the demo's held-out voices."""
+
+import sys
+
+from icefall_stable.cli.main import run_command
+
+DEFAULTS = {"decoding_method": "modified_beam_search"}
+
+if __name__ == "__main__":
+    sys.exit(run_command("decode", defaults=DEFAULTS))

@@ -1,0 +1,10 @@
+#!/usr/bin/env python3
+"""Train on the demo's synthetic speech."""
+
+import sys
+
+from icefall_stable.cli.main import run_command
+from icefall_stable.training.corpus_defaults import DEMO
+
+if __name__ == "__main__":
+    sys.exit(run_command("train", defaults=DEMO))

@@ -1,0 +1,11 @@
+#!/usr/bin/env python3
+"""Train on LibriSpeech with the published settings of pruned_transducer_stateless4 and 5."""
+
+import sys
+
+from icefall_stable.cli.main import run_command
+
+DEFAULTS = {"t_less_than_s": "drop", "min_utterance_duration": 1.0, "max_utterance_duration": 20.0}
+
+if __name__ == "__main__":
+    sys.exit(run_command("train", defaults=DEFAULTS))

@@ -1,0 +1,64 @@
+"""Run a dumped batch again, say which utterance and which part of the model went wrong first, and draw it."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from icefall_stable.training.dumps import Dump, read_dump
+from icefall_stable.training.objective import Objective
+from icefall_stable.training.process import check_device_can_run, choose_device
+from icefall_stable.training.replay import Finding, replay
+
+_DOES_NOT_RECUR = (
+    "The fault does not recur: losses and gradients are finite and of the usual size. If training ran on another "
+    "device or in another precision, try that with --device and --precision. If it does not recur there either, "
+    "suspect the hardware, a shortage of memory at the time, or a kernel that is not deterministic."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dump", type=Path, metavar="DUMP", help="a file in the experiment's bad-batches/ folder")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="where to run")
+    parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), help="instead of the run's")
+    parser.add_argument("--loss-backend", choices=("auto", "native", "k2", "torch"), help="instead of the run's")
+    parser.add_argument("--picture", type=Path, help="the PNG file to draw in (default: beside the dump)")
+
+
+def run(args: argparse.Namespace) -> None:
+    dump, device = read_dump(args.dump), choose_device(args.device)
+    loss = dataclasses.replace(dump.config.loss, loss_backend=args.loss_backend or dump.config.loss.loss_backend)
+    precision = args.precision or dump.config.optim.precision
+    check_device_can_run(device, loss.loss_backend, precision)
+    model = dump.model.to(device).train()
+
+    print(f"Step {dump.step}, {len(dump.examples)} utterances. Training recorded:")
+    for incident in dump.incidents:
+        print(f"  {incident.describe()}")
+    print(f"Replayed on {device} in {precision}:")
+    findings = replay(dump, Objective(model, loss, precision))
+    for finding in findings:
+        _print_finding(finding, dump)
+    if not findings:
+        print(f"  {_DOES_NOT_RECUR}")
+    elif precision != "fp32" and not replay(dump, Objective(model, loss)):
+        print(f"  In fp32 the batch is healthy, so the cause is the range or the rounding of {precision}.")
+    _draw(dump, Objective(model.eval(), loss), findings, args.picture or args.dump.with_suffix(".png"))
+
+
+def _print_finding(finding: Finding, dump: Dump) -> None:
+    print(f"  Cause ({finding.stage}): {finding.explanation}")
+    texts = dict(zip(dump.examples.cut_ids, dump.examples.batch.texts, strict=True))
+    if len(finding.cut_ids) == len(texts) > 1:
+        print("    Every utterance is affected, so look at the model rather than the data.")
+        return
+    for cut_id in finding.cut_ids:
+        print(f"    Utterance {cut_id}: {texts[cut_id][:200]!r}")
+
+
+def _draw(dump: Dump, objective: Objective, findings: list[Finding], path: Path) -> None:
+    from icefall_stable.training.pictures import draw_utterances
+
+    named = [cut_id for source in (findings, dump.incidents) for item in source for cut_id in item.cut_ids]
+    if cut_ids := list(dict.fromkeys(named)) or dump.examples.cut_ids:
+        shown = draw_utterances(objective, dump.examples, cut_ids, path)
+        print(f"Features and lattice of {', '.join(shown)}: {path}")

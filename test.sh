@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Set up what the tests need, and run them. Arguments go to pytest, and leave out the second pass with the real k2.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")"
+
+tools/setup_env.sh test,lint
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # the tests run side by side
+if (($#)); then exec .venv/bin/python -m pytest "$@"; fi
+
+.venv/bin/python -m pytest -q -m "not k2" --numprocesses auto --maxprocesses 4 --dist worksteal
+if tools/install_k2.sh --second-env; then
+    .venv-k2/bin/python -m pytest -q -m k2
+elif [[ ${CI:-} == true ]]; then
+    exit 1
+else
+    echo "The tests against the real k2 were NOT run, because its environment could not be built (see above)." >&2
+fi
