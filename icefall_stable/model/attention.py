@@ -39,15 +39,19 @@ class RelPositionMultiheadAttention(nn.Module):
         self.out_proj = ScaledLinear(dim, dim, initial_scale=0.25)
         self.linear_pos = ScaledLinear(dim, dim, bias=False)
 
+    def position_biases(self) -> tuple[Tensor, Tensor]:
+        """u and v, each (H, d)."""
+        return self.pos_bias_u * self.pos_bias_u_scale.exp(), self.pos_bias_v * self.pos_bias_v_scale.exp()
+
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
-        """x is (N, T, D), positions (2T - 1, D), and padding (N, T) is true on the keys to ignore."""
+        """x is (N, T, D), positions (2T - 1, D), and padding (N, T, 1) is true on the keys to ignore."""
         q, k, v = (self._split_heads(part) for part in self.in_proj(x).chunk(3, dim=2))
         r = self._split_heads(self.linear_pos(positions).unsqueeze(0))
         q = q * self.head_dim**-0.5
-        content_query = q + (self.pos_bias_u * self.pos_bias_u_scale.exp()).unsqueeze(1)
-        position_query = q + (self.pos_bias_v * self.pos_bias_v_scale.exp()).unsqueeze(1)
+        content_query, position_query = (q + bias.unsqueeze(1).to(q.dtype) for bias in self.position_biases())
         scores = content_query @ k.transpose(2, 3) + relative_shift(position_query @ r.transpose(2, 3))
-        weights = scores.masked_fill(padding[:, None, None, :], -math.inf).softmax(dim=3)
+        # Not minus infinity, which would give NaN for an utterance with no frames.
+        weights = scores.masked_fill(padding.transpose(1, 2).unsqueeze(1), torch.finfo(scores.dtype).min).softmax(dim=3)
         return self.out_proj((weights @ v).transpose(1, 2).flatten(2))
 
     def _split_heads(self, x: Tensor) -> Tensor:

@@ -1,22 +1,17 @@
 """The building blocks: layers with learned log-scales, DoubleSwish, BasicNorm and the activation balancer."""
 
 import math
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icefall_stable.model.fused.functions import AddDropout, Mask
+from icefall_stable.model.fused.switch import can_drop_natively, is_compiling
+from icefall_stable.model.fused.switch import plain_layers as plain_layers
+
 _INITIAL_STD = 0.1  # Eve holds the RMS of every weight near this; the log-scales carry the magnitudes
-
-
-@contextmanager
-def plain_layers() -> Iterator[None]:
-    """Run models as plain tensor code, with every fast path off."""
-    yield
 
 
 class Scaled(nn.Module):
@@ -122,7 +117,21 @@ class BasicNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = _at_least_float32(x)  # the square of 256 already overflows float16
-        return x * (x.square().mean(dim=-1, keepdim=True) + self.eps.exp()).rsqrt()
+        return (x * (x.square().mean(dim=-1, keepdim=True) + self.eps.exp()).rsqrt()).to(self.eps.dtype)
+
+
+class Dropout(nn.Dropout):
+    """On the CPU, where torch draws masks slowly, the mask is a hash of one seed and is never stored."""
+
+    def draw(self, row_ids: Tensor | None = None) -> Mask:
+        if not self.training or self.p == 0:
+            return Mask()
+        return Mask(float(self.p), int(torch.randint(2**62, ())), row_ids)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p > 0 and can_drop_natively(x)):
+            return super().forward(x)
+        return AddDropout.apply(x.flatten(0, -2).contiguous(), None, None, self.draw()).view_as(x)
 
 
 class ActivationBalancer(nn.Module):
@@ -130,6 +139,7 @@ class ActivationBalancer(nn.Module):
 
     With p the share of a channel's values that are positive and m their mean magnitude, the gradient g becomes
     g - |g| * (a + b * sign(x)): a is positive when p is too low and negative when too high, and b likewise for m.
+    Padded frames do not count towards p and m.
     """
 
     PROBABILITY = 0.25  # of acting on a call
@@ -146,25 +156,32 @@ class ActivationBalancer(nn.Module):
         self.max_abs = max_abs
 
     def draw(self) -> bool:
-        """Whether to act on this call."""
-        return self.training and torch.is_grad_enabled() and random.random() < self.PROBABILITY
+        """Whether to act on this call. The draw is made on the host, so a GPU is never waited for."""
+        return self.training and torch.rand(()).item() < self.PROBABILITY
 
-    def factors(self, positive: Tensor, magnitude: Tensor) -> tuple[Tensor, Tensor]:
-        """a and b, from p and m."""
+    def factors(self, positive: Tensor, magnitude: Tensor) -> Tensor:
+        """From p and m, a + b stacked on a - b."""
         a = (self.min_positive - positive).relu() / self.min_positive
         if self.max_positive < 1.0:
             a = a - (positive - self.max_positive).relu() / (1.0 - self.max_positive)
         b = (magnitude < self.MIN_ABS).to(a.dtype) - (magnitude > self.max_abs).to(a.dtype)
-        return self.FACTOR * a, self.FACTOR * b
+        return self.FACTOR * torch.stack([a + b, a - b])
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.draw():
+    def forward(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
+        """`padding` broadcasts to `x`, and is true on the frames that do not count."""
+        if not (self.training if is_compiling() else self.draw()):
             return x
         axes = [axis for axis in range(x.ndim) if axis != self.channel_dim % x.ndim]
         values = _at_least_float32(x.detach())
+        real: Tensor | float = 1.0
+        if padding is not None:
+            values, real = values.masked_fill(padding, 0.0), (~padding).to(values.dtype).mean().clamp(min=1e-9)
         positive = values > 0
-        a, b = self.factors(positive.mean(axes, keepdim=True, dtype=values.dtype), values.abs().mean(axes, True))
-        return _BalanceGradient.apply(x, positive, (a + b).to(x.dtype), (a - b).to(x.dtype))
+        share, magnitude = positive.to(values.dtype).mean(axes, True) / real, values.abs().mean(axes, True) / real
+        factors = self.factors(share, magnitude)
+        if is_compiling():  # a branch on the draw would split the graph
+            factors = factors * (torch.rand((), device=x.device) < self.PROBABILITY)
+        return _BalanceGradient.apply(x, positive, *factors.to(x.dtype))
 
 
 class _BalanceGradient(torch.autograd.Function):

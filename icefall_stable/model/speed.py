@@ -1,25 +1,48 @@
 """Process-wide settings that make training faster, and the opt-in compilation of the encoder's layers."""
 
 import ctypes
+import logging
 import platform
+from contextlib import ExitStack
 
 import torch
 
+from icefall_stable.errors import UserError
+from icefall_stable.losses.library import load_library
 from icefall_stable.model.transducer import Transducer
+
+logger = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
-def tune_process() -> None:
-    """Flush denormals to zero, and keep freed memory for the next step instead of faulting it in again."""
-    torch.set_flush_denormal(True)
+def tune_process() -> ExitStack:
+    """Keep freed memory for the next step instead of faulting it in again, and flush denormal numbers to zero.
+
+    Both start at once. Used in a `with` statement, it brings denormals back at the end of the block.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
         libc.mallopt(_M_MMAP_MAX, 0)
+    undo = ExitStack()
+    undo.callback(_flush_denormals, bool(torch.tensor(1e-30) * 1e-10 == 0))
+    _flush_denormals(True)
+    return undo
 
 
 def compile_layers(model: Transducer) -> None:
     """Compile the Conformer layers in place, once for all batch shapes. State-dict keys do not change."""
-    for layer in model.encoder.encoder.layers:
+    layers = model.encoder.encoder.layers
+    if torch.__version__ < (2, 3):
+        raise UserError(f"--compile needs torch 2.3 or later, and this is {torch.__version__}. Leave it out.")
+    if next(model.parameters()).is_cpu and load_library("model"):
+        logger.info("--compile has no effect in float32 on the CPU, where the native kernels are faster.")
+    for layer in layers:
         layer.compile(dynamic=True)
+
+
+def _flush_denormals(enabled: bool) -> None:
+    torch.set_flush_denormal(enabled)
+    if library := load_library("model"):
+        library.call("flush_denormals", enabled)

@@ -1,9 +1,11 @@
 """The encoder's front end: three convolutions that cut the frame rate by 4, or by 2."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icefall_stable.model.config import MIN_FEATURE_FRAMES, ModelConfig
+from icefall_stable.model.config import MIN_FEATURE_FRAMES, ModelConfig, encoder_frames
 from icefall_stable.model.layers import (
     ActivationBalancer,
     BasicNorm,
@@ -17,7 +19,8 @@ from icefall_stable.model.layers import (
 class Conv2dSubsampling(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.conv = nn.Sequential()
+        self.factor = config.subsampling_factor
+        self.conv = nn.ModuleList()
         for conv in (
             ScaledConv2d(1, 8, stride=(1, 1), padding=1),
             ScaledConv2d(8, 32, stride=(2, 2)),
@@ -28,11 +31,27 @@ class Conv2dSubsampling(nn.Module):
         self.out_norm = BasicNorm(learn_eps=False)
         self.out_balancer = ActivationBalancer(min_positive=0.45, max_positive=0.55)
 
+    def stages(self) -> list[tuple[Any, ...]]:
+        """Each convolution with its balancer and activation."""
+        modules = list(self.conv)
+        return [tuple(modules[index : index + 3]) for index in range(0, len(modules), 3)]
+
+    def needed_frames(self, frames: Tensor) -> list[Tensor]:
+        """How many of each convolution's frames lead to an utterance's `frames` real outputs."""
+        counts = [frames]
+        for conv, *_ in reversed(self.stages()[1:]):
+            counts.insert(0, ((counts[0] - 1) * conv.stride[0] + 3) * (frames > 0))
+        return counts
+
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         """(N, T0, feature_dim) to (N, T, D)."""
         # The last output frame can see one frame past the end. Zero is what it sees there without a batch.
         x = features.masked_fill(padding_mask(lengths, features.size(1)).unsqueeze(2), 0.0)
         if x.size(1) < MIN_FEATURE_FRAMES:
             x = F.pad(x, (0, 0, 0, MIN_FEATURE_FRAMES - x.size(1)))
-        x = self.out(self.conv(x.unsqueeze(1)).transpose(1, 2).flatten(2))
-        return self.out_balancer(self.out_norm(x))
+        x, frames = x.unsqueeze(1), encoder_frames(lengths, self.factor)
+        for (conv, balancer, activation), counts in zip(self.stages(), self.needed_frames(frames), strict=True):
+            x = conv(x)
+            x = activation(balancer(x, padding_mask(counts, x.size(2))[:, None, :, None]))
+        x = self.out_norm(self.out(x.transpose(1, 2).flatten(2)))
+        return self.out_balancer(x, padding_mask(frames, x.size(1)).unsqueeze(2))

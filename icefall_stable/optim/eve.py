@@ -1,6 +1,7 @@
 """Adam for models with scaled layers: weights are held near a fixed size, and log-scales inside a range."""
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from icefall_stable.losses.library import Library, load_library
 
 
 class Eve(Optimizer):
@@ -55,7 +58,10 @@ class Eve(Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             for (step, *_), tensors in self._count_step(group["params"]).items():
-                _batched_update(*map(list, zip(*tensors, strict=True)), step, group)
+                if _suits_kernel(tensors) and (library := load_library("optim")):
+                    _native_update(library, tensors, step, group)
+                else:
+                    _batched_update(tensors, step, group)
         return loss
 
     def _count_step(self, params: list[Tensor]) -> dict[tuple[Any, ...], list[tuple[Tensor, ...]]]:
@@ -78,10 +84,41 @@ def _bounds(scalar_min: float | None, scalar_max: float | None) -> tuple[float, 
     return -math.inf if scalar_min is None else scalar_min, math.inf if scalar_max is None else scalar_max
 
 
-def _batched_update(
-    params: list[Tensor], grads: list[Tensor], means: list[Tensor], squares: list[Tensor], step: int, group: dict
-) -> None:
+def _step_size_and_eps(step: int, group: dict[str, Any]) -> tuple[float, float]:
+    """With Adam's bias corrections folded in, so that the update is step_size * m / (√v + eps)."""
+    beta1, beta2 = group["betas"]
+    correction = math.sqrt(1 - beta2**step)
+    return group["lr"] * correction / (1 - beta1**step), group["eps"] * correction
+
+
+def _suits_kernel(tensors: list[tuple[Tensor, ...]]) -> bool:
+    first = tensors[0][0]
+    if not first.is_cpu or first.dtype != torch.float32:
+        return False
+    return all(
+        tensor.is_contiguous() and tensor.dtype == torch.float32 and tensor.shape == entry[0].shape
+        for entry in tensors
+        for tensor in entry
+    )
+
+
+def _native_update(library: Library, tensors: list[tuple[Tensor, ...]], step: int, group: dict[str, Any]) -> None:
+    table = array("q")
+    for entry in tensors:
+        table.extend([*map(Tensor.data_ptr, entry), entry[0].numel()])
+    settings = (
+        *group["betas"],
+        *_step_size_and_eps(step, group),
+        group["weight_decay"],
+        group["target_rms"],
+        *_bounds(group["scalar_min"], group["scalar_max"]),
+    )
+    library.call("eve_step", torch.frombuffer(table, dtype=torch.int64), len(tensors), *map(float, settings))
+
+
+def _batched_update(tensors: list[tuple[Tensor, ...]], step: int, group: dict[str, Any]) -> None:
     """One step in tensor code. The number of kernels depends on the number of shapes, and nothing waits for them."""
+    params, grads, means, squares = map(list, zip(*tensors, strict=True))
     beta1, beta2 = group["betas"]
     torch._foreach_mul_(means, beta1)
     torch._foreach_add_(means, grads, alpha=1 - beta1)
@@ -95,10 +132,10 @@ def _batched_update(
         if shape.numel() > 1:
             _shrink_large(alike, group["weight_decay"], group["target_rms"])
 
-    correction = math.sqrt(1 - beta2**step)
+    step_size, eps = _step_size_and_eps(step, group)
     denominators = torch._foreach_sqrt(squares)
-    torch._foreach_add_(denominators, group["eps"] * correction)
-    torch._foreach_addcdiv_(params, means, denominators, value=-group["lr"] * correction / (1 - beta1**step))
+    torch._foreach_add_(denominators, eps)
+    torch._foreach_addcdiv_(params, means, denominators, value=-step_size)
 
     for shape, alike in by_shape.items():
         if shape.numel() == 1:
