@@ -30,7 +30,7 @@ class AudioError(UserError):
 
 
 class _ForwardReader(soundfile.SoundFile):
-    """soundfile seeks after each read of a seekable file, which garbles MP3 and fails if the header's length is wrong."""
+    """soundfile seeks after each read if it can, which garbles MP3 and fails if the header's length is wrong."""
 
     def seekable(self) -> bool:
         return False

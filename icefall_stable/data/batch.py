@@ -16,6 +16,7 @@ class Rejected:
     cut_id: str
     kind: str
     detail: str
+    text: str = ""  # its transcript, if the manifest has one
 
 
 @dataclass(frozen=True)

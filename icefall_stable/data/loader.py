@@ -158,12 +158,13 @@ def _load_cuts(cuts: CutList, numbers: Sequence[int], config: DataConfig) -> Loa
     ids, texts, features, rejected = [], [], [], []
     for number in numbers:
         index, line = cuts.place(number)
+        text = ""
         try:
             cut = json.loads(index.line(line))
             cut_id, text = str(cut["id"]), cut_text(cut)
             features.append(load_features(cut, index.manifest.parent, config.features_from_audio))
         except Exception as error:  # manifests, archives and codecs fail in too many ways to list
-            rejected.append(Rejected(_cut_id(cuts, number), "unreadable", _describe(error)))
+            rejected.append(Rejected(_cut_id(cuts, number), "unreadable", _describe(error), text))
         else:
             ids.append(cut_id)
             texts.append(text)

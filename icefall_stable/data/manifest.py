@@ -54,13 +54,14 @@ def read_jsonl(path: Path) -> Iterator[Any]:
 @contextmanager
 def write_jsonl(path: Path) -> Iterator[Callable[[Any], object]]:
     """Yield a function that writes one value. `path` appears when the block succeeds, gzipped if its name says so."""
-    with atomic_path(path) as partial, partial.open("wb") as raw:
-        with gzip.GzipFile("", "wb", 4, raw, mtime=0) if path.suffix == ".gz" else raw as file:
-            # ASCII, because lhotse reads manifests in the locale's encoding; reports are for people.
-            ascii_only = path.suffix == ".gz"
-            yield lambda value: file.write(
-                json.dumps(value, ensure_ascii=ascii_only).encode(errors="backslashreplace") + b"\n"
-            )
+    zipped = path.suffix == ".gz"
+    with (
+        atomic_path(path) as partial,
+        partial.open("wb") as raw,
+        gzip.GzipFile("", "wb", 4, raw, mtime=0) if zipped else raw as file,
+    ):
+        # Manifests are ASCII, because lhotse reads them in the locale's encoding. Plain files are for people.
+        yield lambda value: file.write(json.dumps(value, ensure_ascii=zipped).encode(errors="backslashreplace") + b"\n")
 
 
 class CutIndex:

@@ -86,14 +86,14 @@ class PreparedData:
         self._description = read_description(self.data_dir)
         if not self._description.get("complete", True):
             raise UserError(f"The preparation of {self.data_dir} did not finish. {_REMEDY} again; it continues.")
-        self._manifests = find_manifests(self.manifest_dir)
-        if not self._manifests:
+        self.manifests = find_manifests(self.manifest_dir)
+        if not self.manifests:
             raise UserError(
                 f"{self.manifest_dir} has no manifests named *cuts_<split>.jsonl.gz. {_REMEDY} first, or give the "
                 "prepared folder with --data-dir."
             )
         self.language: str = self._description.get("language", "none")
-        self.splits = list(self._manifests)
+        self.splits = list(self.manifests)
         chosen = _choose_librispeech_parts(self.splits, config)
         self.train_splits, self.dev_splits, self.test_splits = (
             [split for split in chosen if split_role(split) == role] for role in ("train", "dev", "test")
@@ -108,7 +108,7 @@ class PreparedData:
     def train_cuts(self) -> CutList:
         if not self.train_splits:
             raise UserError(f"{self.manifest_dir} has no training split, only {', '.join(self.splits)}. {_REMEDY}.")
-        return CutList([path for split in self.train_splits for path in self._manifests[split]])
+        return CutList([path for split in self.train_splits for path in self.manifests[split]])
 
     @functools.cached_property
     def noise_cuts(self) -> CutList | None:
@@ -137,10 +137,10 @@ class PreparedData:
         return (durations >= np.float32(self.config.min_utterance_duration)) & (durations <= np.float32(longest))
 
     def cuts(self, split: str) -> CutList:
-        if split not in self._manifests:
+        if split not in self.manifests:
             raise UserError(f"{self.manifest_dir} has no split {split!r}. It has {', '.join(self.splits)}.")
         if split not in self._cuts:
-            self._cuts[split] = CutList(self._manifests[split])
+            self._cuts[split] = CutList(self.manifests[split])
         return self._cuts[split]
 
     def _find_tokenizer(self) -> Path:

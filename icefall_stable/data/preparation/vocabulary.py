@@ -46,7 +46,8 @@ def train_tokenizer(texts: Iterable[str], token_type: str, vocab_size: int) -> T
             hard_vocab_limit=False,
             character_coverage=1.0,
             required_chars="".join(sorted(characters)) if len(sentences) >= MAX_SENTENCES // 2 else "",
-            user_defined_symbols=[BLANK, "<sos/eos>"],
+            # A word model would add "▁<blk>" beside a user-defined "<blk>", which moves the ids.
+            **{"control_symbols" if token_type == "word" else "user_defined_symbols": [BLANK, "<sos/eos>"]},
             unk_id=2,
             bos_id=-1,
             eos_id=-1,

@@ -1,0 +1,1 @@
+"""The corpora of the recipes: where each comes from and how it is laid out."""

@@ -1,0 +1,113 @@
+"""German corpora: kerstin (Rhasspy, CC0), Multilingual LibriSpeech (CC BY 4.0) and Common Voice (Mozilla, CC0)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
+from icefall_stable.data.preparation.config import Corpus
+from icefall_stable.data.records import Problem, Record, Utterance
+from icefall_stable.data.sources.paths import find_audio
+from icefall_stable.data.sources.text_files import read_text_lines
+from icefall_stable.errors import UserError
+from icefall_stable.options import check_options, option
+
+_SPLITS = ("train", "dev", "test")
+_KERSTIN = Archive(
+    "https://github.com/rhasspy/dataset-voice-kerstin/archive",
+    "f73127135cf8.tar.gz",
+    "kerstin",
+    "*",
+    saved_as="kerstin.tar.gz",
+)
+_MLS = Archive("https://dl.fbaipublicfiles.com/mls", "mls_german_opus.tar.gz", "mls_german_opus", "mls_german_opus")
+
+
+@dataclass(frozen=True)
+class GermanConfig:
+    """German."""
+
+    corpus: str = option(
+        "kerstin",
+        "kerstin: 1.8 h of one voice, 100 tokens by default; mls (1,966 h) and commonvoice: 500 tokens by default",
+        choices=("kerstin", "mls", "commonvoice"),
+    )
+    download: DownloadConfig = DownloadConfig()  # noqa: RUF009 (frozen)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    @property
+    def vocab_size(self) -> int:
+        return 100 if self.corpus == "kerstin" else 500
+
+
+def german(config: GermanConfig) -> Corpus:
+    dl_dir = config.download.dl_dir
+    if config.corpus == "kerstin":
+        return Corpus("kerstin", "de", lambda: _read_kerstin(dl_dir), lambda: fetch(_KERSTIN, config.download))
+    if config.corpus == "commonvoice":
+        return Corpus("commonvoice", "de", lambda: _read_common_voice(_find_common_voice(dl_dir)))
+    if (dl_dir / "mls_german").is_dir():
+        return Corpus("mls", "de", lambda: _read_mls(dl_dir / "mls_german", ".flac"))
+    return Corpus("mls", "de", lambda: _read_mls(dl_dir / _MLS.folder, ".opus"), lambda: fetch(_MLS, config.download))
+
+
+def _fields(path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
+    """Each line's place and fields. These corpora quote nothing: a quotation mark is part of the sentence."""
+    for number, line in enumerate(read_text_lines(path), start=1):
+        if line.strip():
+            yield f"{path}, line {number}", line.rstrip("\n").split(separator)
+
+
+def _read_kerstin(dl_dir: Path) -> Iterator[Record]:
+    folder = dl_dir / _KERSTIN.folder
+    for place, (name, *texts) in _fields(folder / "metadata.csv", "|"):
+        if texts:
+            yield Utterance(name, find_audio(folder / "verified", name), texts[-1], speaker="kerstin")
+        else:
+            yield Problem(name, "bad-record", f"{place} is not id|text")
+
+
+def _read_mls(folder: Path, suffix: str) -> Iterator[Record]:
+    for split in _SPLITS:
+        for place, (name, *texts) in _fields(folder / split / "transcripts.txt", "\t"):
+            if texts and name.count("_") == 2:
+                speaker, book, _ = name.split("_")
+                audio = find_audio(folder / split / "audio", f"{speaker}/{book}/{name}{suffix}")
+                yield Utterance(name, audio, " ".join(texts), speaker=speaker, split=split)
+            else:
+                yield Problem(name, "bad-record", f"{place} is not <speaker>_<book>_<number>, a tab and the text")
+
+
+def _find_common_voice(dl_dir: Path) -> Path:
+    """The folder with train.tsv and clips. --dl-dir may be that folder, the release's folder, or one above."""
+    for pattern in ("train.tsv", "de/train.tsv", "*/de/train.tsv", "*/*/de/train.tsv", "*/train.tsv"):
+        found = sorted(path.parent for path in dl_dir.glob(pattern) if (path.parent / "clips").is_dir())
+        if len(found) > 1:
+            raise UserError(f"There are several releases: {', '.join(map(str, found))}. Give one with --dl-dir.")
+        if found:
+            return found[0]
+    raise UserError(
+        f"{dl_dir} has no Common Voice release (de/train.tsv and de/clips). It needs an account: download German from "
+        "https://mozilladatacollective.com, unpack it, and give the folder with --dl-dir."
+    )
+
+
+def _read_common_voice(folder: Path) -> Iterator[Record]:
+    """Needs only the three columns that every release has."""
+    for split in _SPLITS:
+        path = folder / f"{split}.tsv"
+        if not path.is_file():
+            continue  # the pipeline says that it holds out speakers instead
+        rows = _fields(path, "\t")
+        header = next(rows, ("", []))[1]
+        if missing := {"client_id", "path", "sentence"} - set(header):
+            raise UserError(f"{path} lacks the column {', '.join(sorted(missing))}. Unpack the release again.")
+        for place, fields in rows:
+            row = dict(zip(header, fields, strict=False))
+            if row.get("path") and "sentence" in row:
+                audio = find_audio(folder / "clips", row["path"])
+                yield Utterance(Path(audio).stem, audio, row["sentence"], row.get("client_id"), split)
+            else:
+                yield Problem(place, "bad-record", f"it has only {len(fields)} of {len(header)} columns")

@@ -1,0 +1,94 @@
+"""LibriSpeech (Panayotov et al., CC BY 4.0) and Mini LibriSpeech, from openslr.org."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
+from icefall_stable.data.preparation.config import Corpus
+from icefall_stable.data.prepared import LIBRISPEECH_MINI, LIBRISPEECH_TRAIN
+from icefall_stable.data.records import Record, Utterance, split_role
+from icefall_stable.data.sources.paths import find_audio
+from icefall_stable.data.sources.text_files import read_text_lines
+from icefall_stable.errors import UserError
+from icefall_stable.options import option
+
+logger = logging.getLogger(__name__)
+
+_OPENSLR = "https://www.openslr.org/resources"
+_HELD_OUT = ("dev-clean", "dev-other", "test-clean", "test-other")
+_MUSAN = Archive(f"{_OPENSLR}/17", "musan.tar.gz", "musan", "musan")
+
+
+@dataclass(frozen=True)
+class LibriSpeechConfig:
+    """LibriSpeech."""
+
+    download: DownloadConfig = DownloadConfig()  # noqa: RUF009 (frozen)
+    full_libri: bool | None = option(
+        None, "true for 960 h, false for 100 h (default: the parts in --dl-dir, or 960 h if it has none)"
+    )
+    mini_libri: bool = option(False, "the 5 h of Mini LibriSpeech")
+    musan: bool | None = option(None, "prepare MUSAN, downloading its 11 GB if need be (default: if it is in --dl-dir)")
+
+    def __post_init__(self) -> None:
+        if self.mini_libri and self.full_libri:
+            raise UserError("--mini-libri and --full-libri are both true. Choose one.")
+
+    @property
+    def musan_dir(self) -> Path | None:
+        folder = self.download.dl_dir / _MUSAN.folder
+        return folder if self.musan or (self.musan is None and folder.is_dir()) else None
+
+
+def librispeech(config: LibriSpeechConfig) -> Corpus:
+    root = config.download.dl_dir / "LibriSpeech"
+    parts = _choose_parts(config, root)
+
+    def fetch_parts() -> None:
+        # The training parts come last, because finding them is taken to mean that the corpus is there.
+        missing = [part for part in parts if not _is_there(root / part)]
+        for part in sorted(missing, key=lambda part: (split_role(part) == "train", part)):
+            resource = 31 if part in LIBRISPEECH_MINI else 12
+            folder = f"LibriSpeech/{part}"
+            fetch(Archive(f"{_OPENSLR}/{resource}", f"{part}.tar.gz", folder, folder, "md5sum.txt"), config.download)
+        logger.info("Using these parts of %s: %s.", root, ", ".join(parts))
+        if config.musan:
+            fetch(_MUSAN, config.download)
+
+    # The transcripts are normalised already, and scores must stay comparable with published ones.
+    return Corpus("librispeech", "none", lambda: (one for part in parts for one in _read(root / part)), fetch_parts)
+
+
+def _is_there(folder: Path) -> bool:
+    return folder.is_dir() and any(folder.iterdir())
+
+
+def _choose_parts(config: LibriSpeechConfig, root: Path) -> list[str]:
+    """The parts to prepare. Where the training audio is on the disk already, nothing is downloaded."""
+    found = [part for part in (*LIBRISPEECH_TRAIN, *_HELD_OUT, *LIBRISPEECH_MINI) if _is_there(root / part)]
+    large = [part for part in LIBRISPEECH_TRAIN if part in found]
+    unchosen = config.full_libri is None and not config.mini_libri
+    if config.mini_libri or (unchosen and not large and LIBRISPEECH_MINI[0] in found):
+        train = [LIBRISPEECH_MINI[0]]
+    elif unchosen and large and not any(config.download.dl_dir.glob("train-*.tar.gz.part")):
+        train = large
+    else:
+        train = list(LIBRISPEECH_TRAIN[:1] if config.full_libri is False else LIBRISPEECH_TRAIN)
+    held_out = [part for part in _HELD_OUT if part in found]
+    if train == [LIBRISPEECH_MINI[0]]:
+        mini_dev = [LIBRISPEECH_MINI[1]] if LIBRISPEECH_MINI[1] in found or train[0] not in found else []
+        return train + mini_dev + [part for part in held_out if not (mini_dev and split_role(part) == "dev")]
+    return train + (held_out if set(train) <= set(found) else list(_HELD_OUT))
+
+
+def _read(folder: Path) -> Iterator[Record]:
+    transcripts = sorted(folder.glob("*/*/[!.]*.trans.txt"))
+    if not transcripts:
+        raise UserError(f"{folder} has no <speaker>/<chapter>/*.trans.txt. Remove it if it is there, and run stage 0.")
+    for path in transcripts:
+        for line in filter(None, map(str.strip, read_text_lines(path))):
+            name, _, text = line.partition(" ")
+            audio = find_audio(path.parent, f"{name}.flac")
+            yield Utterance(name, audio, text, speaker=path.parts[-3], split=folder.name)

@@ -1,0 +1,77 @@
+"""The flags of preparation, and what it needs to know about a corpus."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from icefall_stable.data.records import Record
+from icefall_stable.data.workers import usable_cores
+from icefall_stable.errors import UserError
+from icefall_stable.options import check_options, option
+
+SPEEDS = (1.0, 0.9, 1.1)
+LAST_STAGE = 6
+
+
+@dataclass(frozen=True)
+class TokenConfig:
+    """Tokens."""
+
+    vocab_size: int = option(500, "number of tokens; fewer if the texts allow no more", minimum=4, maximum=100_000)
+    token_type: str = option(
+        "unigram",
+        "unigram is icefall's; word and char take every word or character, whatever --vocab-size says",
+        choices=("unigram", "bpe", "word", "char"),
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    @property
+    def folder_name(self) -> str:
+        """icefall calls its unigram models "bpe", so real BPE needs another name."""
+        names = {"unigram": f"lang_bpe_{self.vocab_size}", "bpe": f"lang_byte_pair_{self.vocab_size}"}
+        return names.get(self.token_type, f"lang_{self.token_type}")
+
+
+@dataclass(frozen=True)
+class PrepareConfig:
+    """Preparation."""
+
+    data_dir: Path = option(Path("data"), "where manifests, features and tokenizers go")
+    stage: int = option(
+        0,
+        "first stage: 0 download, 1 list utterances, 2 features and checks, 3 splits and manifests, 4 MUSAN, "
+        "5 tokenizer, 6 token report",
+        minimum=-1,
+        maximum=LAST_STAGE,
+    )
+    stop_stage: int = option(LAST_STAGE, "last stage", minimum=0)
+    perturb_speed: bool = option(True, "add copies of the training audio at 0.9 and 1.1 times the speed")
+    held_out_share: float = option(0.05, "share held out for a missing dev or test split", minimum=0, maximum=0.4)
+    musan_dir: Path | None = option(None, "an unpacked MUSAN folder, to mix its noise into training")
+    compare_vocab_sizes: bool = option(False, "report how often T < S for several vocabulary sizes, with a plot")
+    remove_unused: bool = option(False, "delete features that an earlier preparation made and this one does not use")
+    num_jobs: int | None = option(None, "processes that read audio (default: one for each core)", minimum=1)
+    tokens: TokenConfig = TokenConfig()
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.stage > self.stop_stage:
+            raise UserError(f"--stage {self.stage} comes after --stop-stage {self.stop_stage}, so nothing would run.")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A corpus as the pipeline sees it. `fetch` puts it on the disk if it is not there; `read` goes through it."""
+
+    name: str
+    language: str
+    read: Callable[[], Iterable[Record]]
+    fetch: Callable[[], object] = lambda: None
+
+
+def count_workers(num_jobs: int | None) -> int:
+    """Worker processes for `num_jobs`; a single job runs in this process."""
+    jobs = num_jobs or usable_cores()
+    return jobs if jobs > 1 else 0

@@ -1,0 +1,148 @@
+"""Reading one utterance's speech, and the checks that need nothing but that utterance."""
+
+import hashlib
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from icefall_stable.data.audio import SAMPLE_RATE, AudioError, missing_seconds, open_audio, read_blocks, resample
+from icefall_stable.data.cuts import load_features
+from icefall_stable.data.features import FRAME_SHIFT, compute_fbank
+from icefall_stable.data.records import Problem, Utterance
+
+MAX_SECONDS = 600.0
+LONG_SECONDS = 60.0
+MIN_SECONDS = 0.1
+DURATION_TOLERANCE = 0.25
+SILENT_BELOW = 1e-4  # of full scale: about three steps of 16-bit audio
+CLIPPED_SHARE = 0.01
+# Characters per second. Read speech has 10 to 18, and nobody speaks at 100.
+SLOW_RATE, FAST_RATE, IMPOSSIBLE_RATE = 0.5, 30.0, 100.0
+
+
+@dataclass
+class Examination:
+    """`features` is None exactly when the utterance is unusable."""
+
+    utterance: Utterance
+    problems: list[Problem] = field(default_factory=list)
+    samples: np.ndarray | None = None  # at 16 kHz
+    features: np.ndarray | None = None
+    file_rate: int = SAMPLE_RATE
+    file_channels: int = 1
+    file_seconds: float = 0.0
+    trimmed: bool = False  # the segment ended slightly past its recording
+
+    @property
+    def seconds(self) -> float:
+        if self.samples is not None:
+            return len(self.samples) / SAMPLE_RATE
+        return 0.0 if self.features is None else round(len(self.features) * FRAME_SHIFT, 2)
+
+    @property
+    def digest(self) -> str:
+        """Equal for utterances with exactly the same sound."""
+        sound = self.features if self.samples is None else self.samples
+        return "" if sound is None else hashlib.sha1(sound.tobytes(), usedforsecurity=False).hexdigest()[:16]
+
+    def note(self, kind: str, detail: str) -> None:
+        self.problems.append(Problem(self.utterance.id, kind, detail, unusable=False))
+
+
+class _Unusable(Exception):
+    """Its arguments are the kind and the detail."""
+
+
+def examine(utterance: Utterance, prefer_stored: bool = False) -> Examination:
+    """Features come from the audio. Stored ones are used where there is no audio, or if they are preferred."""
+    found = Examination(utterance)
+    try:
+        if utterance.audio is not None:
+            found.samples = _read_samples(found, utterance.audio)
+        if found.samples is None or (prefer_stored and utterance.stored_cut):
+            found.features = _read_stored(utterance)
+        else:
+            found.features = compute_fbank(found.samples).numpy()
+        if not np.isfinite(found.features).all():
+            raise _Unusable("non-finite-features", "the features hold NaN or infinity")
+        _check_lengths(found)
+    except _Unusable as fault:
+        found.problems.append(Problem(utterance.id, *fault.args))
+        found.samples = found.features = None
+    return found
+
+
+def _read_stored(utterance: Utterance) -> np.ndarray:
+    cut = utterance.stored_cut or {}
+    try:
+        return load_features(cut, Path(cut["manifest_dir"]))
+    except Exception as error:  # archives fail in too many ways to list
+        raise _Unusable("unreadable", f"the stored features cannot be read: {error}") from error
+
+
+def _read_samples(found: Examination, path: str) -> np.ndarray:
+    utterance = found.utterance
+    wanted = min(MAX_SECONDS + 1 if utterance.duration is None else utterance.duration, MAX_SECONDS + 1)
+    try:
+        with open_audio(path) as file:
+            blocks = read_blocks(file, utterance.start, wanted, utterance.channel)
+            samples = np.concatenate([np.zeros(0, np.float32), *blocks])
+            lost = missing_seconds(file)
+            found.file_rate, found.file_channels = file.samplerate, file.channels
+            seconds = len(samples) / file.samplerate
+            reached_end = len(samples) < round(wanted * file.samplerate) and len(samples) > 0
+            found.file_seconds = utterance.start + seconds if reached_end else file.frames / file.samplerate
+    except (AudioError, OSError) as error:
+        raise _Unusable("unreadable", str(error)) from error
+    if seconds > MAX_SECONDS:
+        raise _Unusable("too-long", f"{path} lasts over {MAX_SECONDS:g} s; give start and end times for its sentences")
+    if lost > DURATION_TOLERANCE and utterance.duration is None:
+        raise _Unusable("truncated", f"{path} is cut short: {lost:.2f} s that its header promises are missing")
+    _check_duration(found, path, seconds)
+    _check_signal(found, path, samples)
+    return resample(samples, Fraction(SAMPLE_RATE, found.file_rate))
+
+
+def _check_duration(found: Examination, path: str, seconds: float) -> None:
+    utterance = found.utterance
+    if utterance.duration is not None and seconds < utterance.duration - 1 / found.file_rate:
+        if utterance.duration - seconds > DURATION_TOLERANCE:
+            end = utterance.start + utterance.duration
+            raise _Unusable("wrong-duration", f"it ends at {end:.2f} s, but {path} ends at {found.file_seconds:.2f} s")
+        found.trimmed = True
+    if seconds == 0:
+        raise _Unusable("empty", f"{path} has no samples" + f" after {utterance.start:g} s" * (utterance.start > 0))
+    if utterance.stated_duration is not None and abs(utterance.stated_duration - seconds) > DURATION_TOLERANCE:
+        detail = f"it is listed with {utterance.stated_duration:.2f} s, but {path} lasts {seconds:.2f} s"
+        if seconds < utterance.stated_duration:
+            raise _Unusable("wrong-duration", detail)
+        found.note("wrong-duration", f"{detail}; the whole file is used")
+
+
+def _check_signal(found: Examination, path: str, samples: np.ndarray) -> None:
+    if not np.isfinite(samples).all():
+        raise _Unusable("non-finite-audio", f"{path} has samples that are NaN or infinite")
+    if samples.max() / 2 - samples.min() / 2 < SILENT_BELOW:
+        if found.utterance.text:
+            raise _Unusable("silent", f"{path} is silent, yet it has a transcript")
+        found.note("silent", f"{path} is silent")
+    elif (clipped := np.mean(np.abs(samples) >= 0.99)) > CLIPPED_SHARE:
+        found.note("clipped", f"{clipped:.0%} of the samples of {path} are at full scale")
+
+
+def _check_lengths(found: Examination) -> None:
+    text, seconds = found.utterance.text, found.seconds
+    if seconds < MIN_SECONDS:
+        raise _Unusable("too-short", f"it lasts {seconds:.3f} s, and the model needs {MIN_SECONDS} s")
+    rate = len(text) / seconds
+    detail = f"{len(text)} characters in {seconds:.2f} s are {rate:.1f} per second; is it the right text?"
+    if rate > IMPOSSIBLE_RATE:
+        raise _Unusable("speaking-rate", detail)
+    if not text:
+        found.note("empty-text", "the transcript has no words, so it teaches the model to say nothing")
+    elif not SLOW_RATE <= rate <= FAST_RATE:
+        found.note("speaking-rate", detail)
+    if seconds > LONG_SECONDS:
+        found.note("long", f"it lasts {seconds:.0f} s, and memory grows with the square of that; cut it into sentences")

@@ -1,0 +1,213 @@
+"""The stages of preparation. Each reads what the one before left on the disk, so a run can start at any of them."""
+
+import fcntl
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from icefall_stable.console import format_table, track
+from icefall_stable.data.cuts import ARCHIVE_PREFIX
+from icefall_stable.data.manifest import read_jsonl, write_jsonl
+from icefall_stable.data.preparation.config import SPEEDS, Corpus, PrepareConfig, count_workers
+from icefall_stable.data.preparation.listing import list_utterances
+from icefall_stable.data.preparation.noise import read_noise
+from icefall_stable.data.preparation.report import REPORT_NAME, write_report
+from icefall_stable.data.preparation.shards import Entry, make_shards, read_entries
+from icefall_stable.data.preparation.splits import HoldOut, Overlaps
+from icefall_stable.data.preparation.token_stages import make_tokenizer, report_tokens
+from icefall_stable.data.prepared import (
+    DESCRIPTION_NAME,
+    FORMAT_VERSION,
+    MANIFEST_FOLDER,
+    NOISE_MANIFEST,
+    find_manifests,
+    read_description,
+)
+from icefall_stable.data.records import Problem, Utterance, printable, split_role
+from icefall_stable.errors import UserError
+from icefall_stable.files import PARTIAL_PREFIX, write_json
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(corpus: Corpus, config: PrepareConfig) -> None:
+    """Run the chosen stages. Work that is already done, and still right, is kept."""
+    preparation = _Preparation(corpus, config)
+    stages = [
+        ("find the corpus", corpus.fetch),
+        ("list the utterances", preparation.list_utterances),
+        ("check the audio and compute features", preparation.compute_features),
+        ("make the splits and write the manifests", preparation.write_manifests),
+        ("prepare MUSAN", preparation.prepare_noise if config.musan_dir else None),
+        ("train the tokenizer", preparation.train_tokenizer),
+        ("compare tokens with frames", lambda: report_tokens(config)),
+    ]
+    with preparation.owning_the_folder():
+        for number, (name, run) in enumerate(stages):
+            if run and config.stage <= number <= config.stop_stage:
+                logger.info("Stage %d: %s", number, name)
+                run()
+    if config.stop_stage >= len(stages) - 1:
+        logger.info("%s is ready for training.", config.data_dir)
+
+
+class _Preparation:
+    def __init__(self, corpus: Corpus, config: PrepareConfig) -> None:
+        self.corpus, self.config = corpus, config
+        self.manifest_dir = config.data_dir / MANIFEST_FOLDER
+        self.features_dir = self.manifest_dir / "feats"
+        self.listing = config.data_dir / "stages" / "utterances.jsonl.gz"
+        self.shard_list = config.data_dir / "stages" / "shards.json"
+
+    @contextmanager
+    def owning_the_folder(self) -> Iterator[None]:
+        """Refuse a folder that holds another corpus or is being prepared, and clear up after a run that was killed."""
+        folder = self.config.data_dir
+        description = read_description(folder)
+        if description.get("corpus", self.corpus.name) != self.corpus.name:
+            raise UserError(f"{folder} holds the corpus {description['corpus']!r}. Choose another --data-dir.")
+        if not description and find_manifests(self.manifest_dir):
+            raise UserError(
+                f"{self.manifest_dir} holds manifests that were prepared in another way. Train on them as they are, "
+                "or choose another --data-dir."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".prepare.lock").open("w") as lock:
+            try:
+                # Unlike flock, this kind of lock is not inherited by workers that outlive a killed run.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise UserError(f"Another preparation is writing to {folder}. Wait for it to end.") from None
+            except OSError as error:
+                logger.warning("%s cannot be locked (%s). Run only one preparation in it.", folder, error.strerror)
+            for place in (self.features_dir, self.manifest_dir, self.listing.parent):
+                for partial in place.glob(f"{PARTIAL_PREFIX}*"):
+                    partial.unlink(missing_ok=True)
+            yield
+
+    def list_utterances(self) -> None:
+        count = 0
+        with write_jsonl(self.listing) as write:
+            write({"language": self.corpus.language})
+            for record in track(list_utterances(self.corpus.read(), self.corpus.language), "Listing utterances"):
+                write(vars(record))
+                count += 1
+            if not count:
+                raise UserError("The corpus has no utterances. Check that the path names the right file or folder.")
+            self.shard_list.unlink(missing_ok=True)
+        logger.info("Found %d utterances.", count)
+
+    def compute_features(self) -> None:
+        total = sum(1 for _ in self._listed("audio"))
+        utterances = (Utterance(**fields) for fields in self._listed("audio"))
+        speeds = SPEEDS if self.config.perturb_speed else SPEEDS[:1]
+        names = make_shards(utterances, total, self.features_dir, speeds, count_workers(self.config.num_jobs))
+        write_json(self.shard_list, names)
+
+    def write_manifests(self) -> None:
+        names = json.loads(_needed(self.shard_list, stage=2).read_bytes())
+        problems = [Problem(**fields) for fields in self._listed("kind")]
+        hold_out = HoldOut(self._usable_entries(names, problems), self.config.held_out_share)
+        overlaps = Overlaps(report_speakers=not hold_out.shares_speakers)
+        sizes: dict[str, Counter[str]] = defaultdict(Counter)
+        earlier = read_description(self.config.data_dir).get("splits", {})
+        # Until all manifests are replaced they may disagree, so the folder is marked as not to be used.
+        self._describe(complete=False)
+        with ExitStack() as files:
+            writers = {}
+            for entry in read_entries(self.features_dir, track(names, "Writing manifests", len(names))):
+                if not entry["cuts"]:
+                    continue
+                split = hold_out.split_of(entry)
+                if split not in writers:
+                    writers[split] = files.enter_context(write_jsonl(self._manifest(split)))
+                cuts = entry["cuts"] if split_role(split) == "train" else entry["cuts"][:1]
+                for cut in cuts:
+                    writers[split](cut)
+                overlaps.add(entry, split)
+                sizes[split].update(utterances=1, cuts=len(cuts), seconds=entry["seconds"])
+        for split in earlier.keys() - sizes.keys():
+            self._manifest(split).unlink(missing_ok=True)
+        write_report(self.config.data_dir / REPORT_NAME, [*problems, *overlaps.problems()])
+        self._describe(complete=True, splits=sizes, **next(self._listed("language")))
+        rows = [(split, n["utterances"], f"{n['seconds'] / 3600:.2f}", n["cuts"]) for split, n in sorted(sizes.items())]
+        logger.info("Splits:\n\n%s\n", format_table(["Split", "Utterances", "Hours", "Cuts with speed copies"], rows))
+        self._tidy(self.features_dir, names)
+
+    def prepare_noise(self) -> None:
+        assert self.config.musan_dir is not None
+        records = list(read_noise(self.config.musan_dir))
+        windows = [record for record in records if isinstance(record, Utterance)]
+        problems = [record for record in records if isinstance(record, Problem)]
+        folder = self.manifest_dir / "musan_feats"
+        names = make_shards(windows, len(windows), folder, SPEEDS[:1], count_workers(self.config.num_jobs))
+        count = 0
+        with write_jsonl(self.manifest_dir / NOISE_MANIFEST) as write:
+            for entry in read_entries(folder, names):
+                problems += [Problem(**fields) for fields in entry["problems"] if fields["unusable"]]
+                for cut in entry["cuts"]:
+                    write(cut | {"supervisions": []})
+                    count += 1
+            write_report(self.config.data_dir / f"musan-{REPORT_NAME}", problems)
+            if not count:
+                raise UserError(f"{self.config.musan_dir} has no usable audio over 5 s long. Check --musan-dir.")
+        logger.info("Wrote %d noise cuts.", count)
+        self._tidy(folder, names)
+
+    def train_tokenizer(self) -> None:
+        _needed(self.config.data_dir / DESCRIPTION_NAME, stage=3)
+        self._describe(tokenizer=make_tokenizer(self.config).relative_to(self.config.data_dir).as_posix())
+
+    def _listed(self, key: str) -> Iterator[dict[str, Any]]:
+        """The lines of the listing that have `key`: utterances have "audio", problems "kind"."""
+        return (fields for fields in read_jsonl(_needed(self.listing, stage=1)) if key in fields)
+
+    def _usable_entries(self, names: list[str], problems: list[Problem]) -> Iterator[Entry]:
+        """Adds to `problems` on the way, and stops at the end if most records are bad."""
+        usable = trimmed = 0
+        for entry in read_entries(self.features_dir, track(names, "Reading the shards", len(names))):
+            problems += [Problem(**fields) for fields in entry["problems"]]
+            if entry["cuts"]:
+                usable, trimmed = usable + 1, trimmed + entry["trimmed"]
+                yield entry
+        if trimmed:
+            logger.info("%d segment(s) ended just past their recordings and are trimmed.", trimmed)
+        bad = [problem for problem in problems if problem.unusable]
+        if len(bad) > usable:
+            write_report(report := self.config.data_dir / REPORT_NAME, problems)
+            commonest = Counter(problem.kind for problem in bad).most_common(1)[0][0]
+            example = next(problem for problem in bad if problem.kind == commonest)
+            raise UserError(
+                f"Most records are bad: {len(bad)} of {len(bad) + usable}. Put right what {report} lists and run this "
+                f"again. For example, {printable(example.id)} is {commonest}: {printable(example.detail)}"
+            )
+
+    def _manifest(self, split: str) -> Path:
+        return self.manifest_dir / f"{self.corpus.name}_cuts_{split}.jsonl.gz"
+
+    def _describe(self, **changes: Any) -> None:
+        description = read_description(self.config.data_dir) | changes
+        identity = {"format_version": FORMAT_VERSION, "corpus": self.corpus.name}
+        write_json(self.config.data_dir / DESCRIPTION_NAME, identity | description)
+
+    def _tidy(self, folder: Path, names: list[str]) -> None:
+        """Old features may have taken hours, or a run may be reading them, so they go only when that is asked for."""
+        used = set(names)
+        unused = [path for path in folder.glob(f"{ARCHIVE_PREFIX}*") if path.name.split(".")[0] not in used]
+        megabytes = sum(path.stat().st_size for path in unused) / 1e6
+        if unused and self.config.remove_unused:
+            for path in unused:
+                path.unlink()
+            logger.info("Removed %.0f MB of features that are no longer used.", megabytes)
+        elif unused:
+            logger.info("%.0f MB of features are no longer used; --remove-unused true deletes them.", megabytes)
+
+
+def _needed(path: Path, stage: int) -> Path:
+    if not path.is_file():
+        raise UserError(f"There is no {path}, which stage {stage} writes. Run the preparation without --stage.")
+    return path

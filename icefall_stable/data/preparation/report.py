@@ -1,0 +1,23 @@
+"""The file of problems that a stage leaves behind."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from icefall_stable.data.manifest import write_jsonl
+from icefall_stable.data.records import Problem, summarize_problems
+
+logger = logging.getLogger(__name__)
+
+REPORT_NAME = "problems.jsonl"
+
+
+def write_report(path: Path, problems: Sequence[Problem]) -> None:
+    """One problem on each line, those that set an utterance aside first; and a summary in the log."""
+    with write_jsonl(path) as write:
+        for problem in sorted(problems, key=lambda problem: not problem.unusable):
+            write(dataclasses.asdict(problem))
+    if problems:
+        level = logging.WARNING if any(problem.unusable for problem in problems) else logging.INFO
+        logger.log(level, "%s lists %d problem(s):\n\n%s\n", path, len(problems), summarize_problems(problems))

@@ -1,0 +1,48 @@
+"""Finding audio files, although they may have been converted, or copied from another system."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from icefall_stable.data.audio import AUDIO_SUFFIXES
+
+
+def find_audio(folder: Path, name: str) -> str:
+    """The absolute path of `name`, which starts at `folder` unless it is absolute.
+
+    A name that is not there as written is also tried with forward slashes, in the other Unicode form, and with each
+    audio suffix. If nothing is found, the path as written is returned, for the checks to report.
+    """
+    # os.path, because this runs for each of a million rows and never raises for a name that cannot exist.
+    written = os.path.abspath(os.path.join(folder, name))  # noqa: PTH100, PTH118
+    if os.path.isfile(written):  # noqa: PTH113
+        return written
+    tidy = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
+    for spelling in dict.fromkeys([tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)]):
+        path = os.path.abspath(os.path.join(folder, spelling))  # noqa: PTH100, PTH118
+        stem = path[: path.rindex(".")] if path.lower().endswith(AUDIO_SUFFIXES) else path
+        for candidate in (path, *(stem + suffix for suffix in (*AUDIO_SUFFIXES, ".WAV", ".FLAC", ".MP3"))):
+            if os.path.isfile(candidate):  # noqa: PTH113
+                return candidate
+    return written
+
+
+def walk_files(folder: Path) -> Iterator[Path]:
+    """Every file below `folder` in a fixed order, through links too, without hidden files and archivers' litter."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+
+
+def walk_audio(folder: Path) -> Iterator[Path]:
+    return (path for path in walk_files(folder) if path.suffix.lower() in AUDIO_SUFFIXES)
+
+
+def _raise(error: OSError) -> None:
+    raise error
