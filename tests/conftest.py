@@ -25,3 +25,20 @@ def corpora_dir():
 def reference_dir():
     """A checkpoint trained by icefall, with its tokenizer and outputs."""
     return _shared("reference/an4-icefall")
+
+
+@pytest.fixture(scope="session")
+def tones(tmp_path_factory):
+    """A prepared corpus of tones: 24 training cuts, 6 dev and 6 test."""
+    from tests.data.corpus import make_prepared
+
+    return make_prepared(tmp_path_factory.mktemp("tones"))
+
+
+@pytest.fixture(autouse=True)
+def _denormals_as_usual():
+    """Training flushes denormals for its whole process, which must not carry over to the next test."""
+    yield
+    import torch
+
+    torch.set_flush_denormal(False)

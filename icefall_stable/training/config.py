@@ -12,6 +12,8 @@ from icefall_stable.options import check_options, flag_name, option
 from icefall_stable.training.guard import GuardConfig
 from icefall_stable.training.objective import LossConfig
 
+# Flags that say where and how the data is read, without changing what is computed.
+MACHINE_FLAGS = ("exp_dir", "data_dir", "manifest_dir", "bpe_model", "init_from", "num_workers")
 _REGULARISATION = ("dropout", "layer_dropout", "aux_layer_period")
 
 

@@ -14,6 +14,7 @@ from icefall_stable.training.triage import Report
 
 _HISTORY = 100
 _STEPS_FOR_A_BASELINE = 5
+_GROWTH_WITH_PRUNED_LOSS = 4.0
 # The simple loss counts as diverged at this multiple of its best level, and at least this far above it, per frame.
 _DIVERGED_LOSS_FACTOR = 3.0
 _DIVERGED_LOSS_MARGIN = 0.3
@@ -73,7 +74,9 @@ class Guard:
 
     @property
     def usual_norm(self) -> float:
-        return median(self.norms) if len(self.norms) >= _STEPS_FOR_A_BASELINE else math.inf
+        if len(self.norms) >= _STEPS_FOR_A_BASELINE:
+            return median(self.norms)
+        return max(self.norms) if len(self.norms) > 1 else math.inf
 
     @property
     def norm_limit(self) -> float:
@@ -106,6 +109,7 @@ class Guard:
         for _ in range(min(self.unhealthy_steps, len(self.skips))):
             self.skips.pop()
         self.unhealthy_steps = self.skips_in_a_row = 0
+        self.norms.clear()  # if gradients have only reached a new level, it is learnt rather than fought
         return Decision(Action.ROLL_BACK, "diverged", reason)
 
     def out_of_skips(self) -> Decision:
@@ -121,9 +125,16 @@ class Guard:
         self.skips_in_a_row = 0
         return Decision(Action.STOP, "too-many-skips", reason)
 
-    def forget_norms(self) -> None:
-        """Call when the loss weights change, since the usual gradient changes with them."""
+    def expect_larger_gradients(self) -> None:
+        """Call when the pruned loss gains weight. The raised level gives way to the real one within a few steps."""
+        raised = [_GROWTH_WITH_PRUNED_LOSS * self.usual_norm] * _STEPS_FOR_A_BASELINE
+        self.norms = deque(filter(math.isfinite, raised), maxlen=_HISTORY)
+
+    def forget_baselines(self) -> None:
+        """Call when data or losses have changed, so that the usual levels no longer apply."""
         self.norms.clear()
+        self.losses.clear()
+        self.best_loss = math.inf
 
     def _symptom(self, reports: Sequence[Report], totals: Totals) -> str | None:
         for report in reports:

@@ -17,7 +17,7 @@ from icefall_stable.errors import UserError
 from icefall_stable.model.speed import tune_process
 from icefall_stable.options import config_values, flag_name
 from icefall_stable.training.checkpoints import find_start
-from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
 from icefall_stable.training.process import Interrupted, StopSignal, check_device_can_run, choose_device, locked
 from icefall_stable.training.ranks import RankLost, Ranks, join_ranks, launched_as_rank
 from icefall_stable.training.restore import environment
@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 Adapter = Callable[[Trainer], None]
 
-_MAY_DIFFER_BETWEEN_MACHINES = ("exp_dir", "data_dir", "manifest_dir", "bpe_model", "init_from", "num_workers")
 _SECONDS_TO_SAVE_AFTER_A_CRASH = 120
 
 
@@ -73,7 +72,7 @@ def _unusual_flags(config: TrainConfig) -> str:
 
 def _check_ranks_agree(trainer: Trainer, ranks: Ranks) -> None:
     values = config_values(trainer.config).items()
-    mine = {flag_name(name): value for name, value in values if name not in _MAY_DIFFER_BETWEEN_MACHINES}
+    mine = {flag_name(name): value for name, value in values if name not in MACHINE_FLAGS}
     mine |= {"the steps per epoch": trainer.loader.num_batches, "the vocabulary size": trainer.tokenizer.vocab_size}
     first, *others = ranks.gather(mine)
     for rank, theirs in enumerate(others, start=1):

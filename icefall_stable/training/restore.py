@@ -17,7 +17,7 @@ from icefall_stable.model.scales import apply_changes, move_scales_inside
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import config_values
 from icefall_stable.training.checkpoints import Start
-from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
 from icefall_stable.training.incidents import Incident
 from icefall_stable.training.passes import seed_everything
 from icefall_stable.training.state import Position, RunningAverage
@@ -72,7 +72,7 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start) -> Tran
     return model
 
 
-def restore_step(step: TrainingStep, start: Start) -> None:
+def restore_step(step: TrainingStep, start: Start, batches_per_epoch: int) -> None:
     contents = start.contents
     if start.resumes:
         if contents.get("optimizer"):
@@ -82,6 +82,10 @@ def restore_step(step: TrainingStep, start: Start) -> None:
         step.loss_scale.load_state_dict(contents.get("grad_scaler") or {})
         step.guard.load_state_dict(contents.get("guard_state", {}))
         step.lr_factor = contents.get("lr_factor", 1.0)
+        setting = config_values(step.config.loss) | config_values(step.config.data)
+        setting["batches_per_epoch"] = batches_per_epoch
+        if any(contents.get(name) != value for name, value in setting.items() if name not in MACHINE_FLAGS):
+            step.guard.forget_baselines()
 
 
 def fit_scales_to_clamp(step: TrainingStep, start: Start, average: RunningAverage | None) -> list[Incident]:

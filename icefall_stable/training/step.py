@@ -103,7 +103,7 @@ class TrainingStep:
         self.scheduler.step_epoch(epoch - 1)
         self.scheduler.step_batch(step)
         if self.config.loss.pruned_loss_scale(step) != self.config.loss.pruned_loss_scale(step - 1):
-            self.guard.forget_norms()
+            self.guard.expect_larger_gradients()
 
     def _compute_gradient(self, examples: Examples, step: int, report: Report) -> None:
         # With broken weights any utterance may fail, and none of them would be to blame.

@@ -56,7 +56,7 @@ class Trainer:
         dump_bytes = config.safety.max_dump_mb * 1e6
         dumps = DumpWriter(config.exp_dir, ranks.rank, dump_bytes, self.tokenizer.to_bytes(), self.data.language)
         self.step = TrainingStep(self.model, config, ranks, dumps)
-        restore.restore_step(self.step, start)
+        restore.restore_step(self.step, start, self.loader.num_batches)
         self.position = restore.restore_position(start, self.loader.num_batches)
         self.average = restore.restore_average(self.model, start) if ranks.is_leader else None
         self.repairs = restore.fit_scales_to_clamp(self.step, start, self.average)

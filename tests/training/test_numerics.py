@@ -1,0 +1,214 @@
+import json
+import math
+import re
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from icefall_stable.experiments.faults import FAULTS, Fault, Injector
+from icefall_stable.model.checkpoint import model_from_checkpoint, read_checkpoint, write_checkpoint
+from icefall_stable.training.incidents import read_incidents
+from icefall_stable.training.trainer import TrainingStopped
+from tests.data.corpus import write_prepared
+from tests.training.runs import (
+    after_each_step,
+    all_tensors,
+    assert_finite,
+    corpus_with,
+    events,
+    flat_weights,
+    log_text,
+    noise,
+    run,
+)
+
+BATCH_FAULTS = [name for name in FAULTS if not name.startswith(("weights", "sigkill"))]
+WEIGHT = "encoder.encoder.layers.0.feed_forward.0.weight"
+
+
+def with_nan(frames=90):
+    features = noise(frames)
+    features[40, 3] = math.nan
+    return features
+
+
+def weights_after_each_step(data, exp_dir, faults=(), **flags):
+    history = []
+
+    def adapt(trainer):
+        Injector(faults, exp_dir / "injected")(trainer)
+        after_each_step(lambda trainer, _: history.append(flat_weights(trainer.model.state_dict())))(trainer)
+
+    return run(data, exp_dir, adapt=adapt, **flags), history
+
+
+def shift_scales(path, out, shifts):
+    """A copy of a checkpoint with log-scales moved by `shifts`."""
+    contents = read_checkpoint(path)
+    for name, shift in shifts.items():
+        for key in ("model", "model_avg"):
+            contents[key][name] += shift
+    write_checkpoint(out, contents)
+    return out
+
+
+@pytest.mark.parametrize("name", BATCH_FAULTS)
+def test_each_fault_gets_its_outcome_and_blames_only_its_victim(tones, tmp_path, name):
+    fault, expected = Fault(name, step=4, victim=1), FAULTS[name]
+    incidents = run(tones, tmp_path, [fault])
+    victim = Injector([fault], tmp_path / "injected").victim_of(fault)
+    assert events(incidents) == [(expected.kind, expected.action, [victim] if expected.names_victim else None)]
+    assert incidents[0].step == 4
+    assert victim in next(line for line in log_text(tmp_path).splitlines() if expected.kind in line)
+    assert_finite(tmp_path / "epoch-1.pt")
+
+
+def test_a_nan_in_stored_features_is_named_dumped_and_drawn_on_tensorboard(tmp_path):
+    data = corpus_with(tmp_path, ("bad", "ONE TWO", with_nan()), dev=[("bad-dev", "ONE", with_nan())])
+    run(data, tmp_path, tensorboard=True)
+    trained, validated = map(json.loads, (tmp_path / "incidents.jsonl").read_text().splitlines())
+    assert {"step", "rank", "kind", "action", "cut_ids", "dump"} <= trained.keys()
+    assert (trained["kind"], trained["cut_ids"]) == ("non-finite-features", ["bad"])
+    assert (validated["action"], validated["cut_ids"]) == ("drop-validation", ["bad-dev"])
+    assert "bad" in torch.load(tmp_path / trained["dump"], weights_only=True)["cut_ids"]
+    assert "8 utterances trained on" in log_text(tmp_path)
+    assert_finite(tmp_path / "epoch-1.pt")
+
+    curves = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.value for event in curves.Scalars("incidents/non-finite-features")] == [1, 2]
+    assert math.isfinite(curves.Scalars("train/valid_loss")[0].value)
+    assert (
+        curves.Scalars("scales/at_clamp")[-1].value >= 1
+    )  # the embedding starts above the clamp, which is no incident
+    assert curves.Scalars("scales/max")[-1].value == 2
+
+
+def test_without_the_guard_the_same_nan_ruins_the_run(tmp_path):
+    run(corpus_with(tmp_path, ("bad", "ONE TWO", with_nan())), tmp_path, guard=False)
+    assert not all(tensor.isfinite().all() for tensor in all_tensors(tmp_path / "epoch-1.pt"))
+
+
+def test_dropping_an_utterance_gives_the_update_of_the_batch_without_it(tones, tmp_path):
+    histories = [
+        weights_after_each_step(tones, tmp_path / name, [Fault(name, step=2)], max_steps=2)[1]
+        for name in ("unreadable", "infinite-loss", "exception", "nan-feature")
+    ]
+    assert not torch.equal(histories[0][0], histories[0][1])
+    assert all(torch.equal(history[1], histories[0][1]) for history in histories)
+
+
+def test_a_non_finite_gradient_changes_nothing_and_is_left_out_of_the_mean(tones, tmp_path):
+    results = []
+
+    def adapt(trainer):
+        Injector([Fault("nan-gradient", step=3)], tmp_path / "injected")(trainer)
+        after_each_step(lambda t, result: results.append((result, flat_weights(t.model.state_dict()))))(trainer)
+
+    (incident,) = run(tones, tmp_path, adapt=adapt)
+    assert torch.equal(results[2][1], results[1][1])
+    assert (tmp_path / incident.dump).is_file()
+    healthy = [result.reports[0].totals for number, (result, _) in enumerate(results, 1) if number != 3]
+    frames = sum(totals.frames for totals in healthy)
+    summary = re.search(r"Epoch 1 done: loss=(\S+), .* over (\d+) frames.*; 1 steps skipped", log_text(tmp_path))
+    assert float(summary[1]) == pytest.approx(sum(totals.loss for totals in healthy) / frames, rel=1e-3)
+    assert int(summary[2]) == frames
+
+
+def test_a_huge_gradient_barely_changes_where_the_weights_go(tones, tmp_path):
+    fault, flags = [Fault("huge-gradient", step=8)], {"num_epochs": 3}
+    clean = weights_after_each_step(tones, tmp_path / "clean", **flags)[1]
+    guarded = weights_after_each_step(tones, tmp_path / "guarded", fault, **flags)[1]
+    bare = weights_after_each_step(tones, tmp_path / "bare", fault, guard=False, **flags)[1]
+    assert (guarded[-1] - clean[-1]).norm() < 0.4 * (bare[-1] - clean[-1]).norm()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_blown_up_weights_are_rolled_back_with_a_lower_rate(tones, tmp_path, precision):
+    faults = [Fault("weights-times-1e4", step=6)]
+    flags = {"snapshot_period": 2, "patience": 1, "precision": precision}
+    incidents, history = weights_after_each_step(tones, tmp_path, faults, **flags)
+    assert events(incidents) == [("diverged", "rollback", None)]
+    assert WEIGHT in incidents[0].detail
+    assert "weights of step 4" in incidents[0].detail
+    assert (history[6] - history[3]).abs().max() < 0.01 or history[6].abs().max() <= 2
+    contents = read_checkpoint(tmp_path / "epoch-1.pt")
+    assert contents["scheduler"]["base_lrs"] == [0.0015]
+    assert contents["model_avg"][WEIGHT].abs().max() < 1
+
+
+def test_divergence_that_only_the_loss_shows_is_rolled_back(tones, tmp_path):
+    flags = {"num_epochs": 20, "snapshot_period": 10, "patience": 4, "enable_spec_aug": False, "initial_lr": 0.01}
+    incidents = run(tones, tmp_path, [Fault("weights-negated", step=111)], **flags)
+    rollbacks = [incident for incident in incidents if incident.action == "rollback"]
+    assert [incident.step for incident in rollbacks] == [114]
+    assert "weights of step 100" in rollbacks[0].detail
+    assert not any(incident.blamed for incident in incidents)
+
+
+def test_repeated_divergence_stops_with_a_diagnosis_and_a_usable_checkpoint(tones, tmp_path):
+    faults = [Fault("weights-times-1e4", step) for step in (2, 3, 4)]
+    with pytest.raises(TrainingStopped, match=rf"{WEIGHT} has an RMS of .* after 2 rollbacks"):
+        run(tones, tmp_path, faults, max_rollbacks=2)
+    assert [incident.action for incident in read_incidents(tmp_path)] == ["rollback", "rollback", "stop"]
+    assert read_checkpoint(tmp_path / "checkpoint-4.pt")["model"][WEIGHT].abs().max() < 1
+
+
+def test_when_every_batch_is_bad_the_run_stops_early_with_the_cause(tmp_path):
+    data = write_prepared(tmp_path / "data", {"train": [(f"bad-{n}", "ONE", with_nan()) for n in range(60)]})
+    with pytest.raises(TrainingStopped, match=r"at step 16: .* 16 for non-finite-features"):
+        run(data, tmp_path, max_duration=1.0, max_dump_mb=0.0)
+
+
+def test_an_exception_in_every_batch_stops_the_run_and_blames_nobody(tones, tmp_path):
+    def adapt(trainer):
+        trainer.model.decoder.register_forward_hook(lambda *_: 1 / 0)
+
+    with pytest.raises(TrainingStopped, match="for exception"):
+        run(tones, tmp_path, adapt=adapt, max_skips_in_a_row=2)
+    assert not any(incident.blamed for incident in read_incidents(tmp_path))
+    assert "ZeroDivisionError" in log_text(tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_trains_and_overflows_are_no_incident(tones, tmp_path, precision):
+    assert run(tones, tmp_path, precision=precision, ctc_loss_scale=0.3) == []
+    assert "24 utterances trained on" in log_text(tmp_path)
+    if precision == "fp16":
+        assert 1 <= read_checkpoint(tmp_path / "epoch-1.pt")["grad_scaler"]["scale"] < 2**16
+
+
+def test_a_collapsing_fp16_scale_leads_to_a_rollback(tones, tmp_path):
+    def adapt(trainer):
+        def poison(gradient):
+            return gradient * math.inf if trainer.step.lr_factor == 1 and trainer.position.step >= 2 else gradient
+
+        trainer.model.get_parameter(WEIGHT).register_hook(poison)
+
+    incidents = run(tones, tmp_path, adapt=adapt, precision="fp16", patience=2)
+    assert events(incidents) == [("non-finite-gradient", "skip", None)] * 2 + [("diverged", "rollback", None)]
+    assert read_checkpoint(tmp_path / "epoch-1.pt")["grad_scaler"]["scale"] >= 1
+
+
+DRIFT = {"decoder.conv.weight_scale": -20, "joiner.decoder_proj.weight_scale": 20, "simple_lm_proj.weight_scale": 20}
+
+
+def test_without_the_clamp_drifting_scales_are_named_long_before_overflow(tones, tmp_path):
+    run(tones, tmp_path / "first", max_steps=1)
+    drifted = shift_scales(tmp_path / "first/checkpoint-1.pt", tmp_path / "drifted.pt", DRIFT)
+    (incident,) = run(tones, tmp_path / "second", init_from=drifted, clamp_scalars=False)
+    assert (incident.kind, incident.action) == ("scale-drift", "warn")
+    assert all(name in incident.detail for name in DRIFT)
+
+
+@pytest.mark.parametrize("shifts", [{"decoder.conv.weight_scale": 0.6}, DRIFT], ids=["healthy", "drifted"])
+def test_resuming_an_unclamped_checkpoint_keeps_the_model(tones, tmp_path, shifts):
+    run(tones, tmp_path, clamp_scalars=False)
+    before = model_from_checkpoint(read_checkpoint(shift_scales(*[tmp_path / "epoch-1.pt"] * 2, shifts)))
+    incidents = run(tones, tmp_path, num_epochs=2, clamp_scalars=True, initial_lr=0.0)
+    assert [incident.action for incident in incidents] == ["resume", "repair"]
+    after = model_from_checkpoint(read_checkpoint(tmp_path / "epoch-2.pt"))
+    assert all(-10 <= p.item() <= 2 for p in after.parameters() if p.numel() == 1)
+    tokens = torch.tensor([[0, 3, 4, 5]])
+    outputs = [model.joiner.decoder_proj(model.decoder(tokens)) for model in (before, after)]
+    assert (outputs[1] - outputs[0]).norm() < 0.03 * outputs[0].norm()  # Eve's decay acts even at a rate of 0

@@ -1,0 +1,87 @@
+"""Real gloo processes on loopback. `faulty_train` also checks after every step that all ranks have the same weights."""
+
+import pytest
+import torch
+
+from icefall_stable.experiments.runs import free_port
+from icefall_stable.model.checkpoint import read_checkpoint
+from icefall_stable.training.incidents import read_incidents
+from icefall_stable.training.ranks import Ranks
+from tests.data.corpus import write_prepared
+from tests.training.runs import (
+    assert_finite,
+    assert_identical,
+    command_flags,
+    finish,
+    healthy_cuts,
+    log_text,
+    start_process,
+    wait_for,
+)
+
+TORCHRUN = ("-m", "torch.distributed.run", "--master_addr", "127.0.0.1", "--monitor_interval", "0.2")
+FAULTY = ("-m", "tests.training.faulty_train")
+
+
+@pytest.fixture(autouse=True)
+def _loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+def test_faults_on_rank_one_only_with_two_torchrun_nodes(tones, tmp_path):
+    faults = "nan-feature,unreadable,batch-out-of-memory,nan-gradient,exception,utterance-out-of-memory"
+    node = (*TORCHRUN, "--nnodes", 2, "--master_port", free_port(), "--node_rank")
+    # The nodes share no folder, as on machines without a common file system.
+    nodes = [
+        start_process(
+            *node, rank, *FAULTY, faults, "1,2,4,5,7,8", 1, *command_flags(tones, tmp_path / str(rank), num_epochs=3)
+        )
+        for rank in range(2)
+    ]
+    for process in nodes:
+        finish(process)
+    incidents = read_incidents(tmp_path / "0")
+    assert [(incident.step, incident.rank, incident.action) for incident in incidents] == [
+        (step, 1, action)
+        for step, action in zip((1, 2, 4, 5, 7, 8), ("drop", "drop", "split", "skip", "drop", "drop"), strict=True)
+    ]
+    assert (tmp_path / "1" / incidents[-1].dump).is_file()
+    assert_finite(tmp_path / "0/epoch-3.pt")
+    assert read_checkpoint(tmp_path / "0/epoch-3.pt")["optimizer"]["state"][0]["step"] == 8  # one of 9 was skipped
+
+
+def test_torchrun_restarts_a_killed_worker_and_ends_like_an_unbroken_run(tones, tmp_path):
+    flags = {"num_epochs": 2, "average_period": 1}
+    unbroken = command_flags(tones, tmp_path / "unbroken", **flags, world_size=2, master_port=free_port())
+    finish(start_process("-m", "icefall_stable", "train", *unbroken))
+    launcher = (*TORCHRUN, "--nproc_per_node", 2, "--max_restarts", 1, "--master_port", free_port())
+    finish(start_process(*launcher, *FAULTY, "sigkill", 5, 1, *command_flags(tones, tmp_path, **flags)))
+    assert [(incident.kind, incident.step) for incident in read_incidents(tmp_path)] == [("restart", 4)]
+    assert_identical(tmp_path / "epoch-2.pt", tmp_path / "unbroken/epoch-2.pt")
+
+
+@pytest.mark.parametrize("cuts", [1, 3])
+def test_ranks_without_a_batch_do_not_hang_and_sigterm_reaches_them(tmp_path, cuts):
+    data = write_prepared(tmp_path / "data", {"train": healthy_cuts(cuts), "dev": healthy_cuts(3, "dev")})
+    flags = command_flags(data, tmp_path, max_duration=1.0, num_epochs=10000, world_size=2, master_port=free_port())
+    process = start_process("-m", "icefall_stable", "train", *flags)
+    wait_for(tmp_path / "epoch-2.pt", process)
+    process.terminate()
+    assert "Traceback" not in finish(process, status=143)
+    assert f"{cuts} utterances trained on; 0 steps skipped" in log_text(tmp_path)
+    assert "frames of 3 utterances" in log_text(tmp_path)
+
+
+def average_on_rank(rank, port):
+    torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    both, only_first = torch.zeros(2, 3, requires_grad=True), torch.zeros((), requires_grad=True)
+    both.grad = torch.arange(6.0).view(3, 2).T * (rank + 1)
+    only_first.grad = None if rank else torch.tensor(4.0)
+    Ranks(rank, 2).average_gradients([both, only_first])
+    assert torch.equal(both.grad, torch.arange(6.0).view(3, 2).T * 1.5)
+    assert only_first.grad == 2
+    torch.distributed.destroy_process_group()
+
+
+def test_gradients_are_averaged_and_a_missing_one_counts_as_zero():
+    torch.multiprocessing.spawn(average_on_rank, (free_port(),), nprocs=2)
