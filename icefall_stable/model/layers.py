@@ -131,7 +131,7 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p > 0 and can_drop_natively(x)):
             return super().forward(x)
-        return AddDropout.apply(x.flatten(0, -2).contiguous(), None, None, self.draw()).view_as(x)
+        return AddDropout.apply(x.contiguous(), None, None, self.draw())
 
 
 class ActivationBalancer(nn.Module):

@@ -18,6 +18,7 @@ PROJECTION_SCALES = ("joiner.decoder_proj.weight_scale", "simple_lm_proj.weight_
 
 _USUAL_DECODER_SCALE = 2.0
 _USUAL_RMS = 0.1
+_ROUNDING = 1e-6  # a bound that float32 cannot hold exactly is missed by less than this
 _SMALL_EXCESS = 1.5  # up to this far outside the clamp is ordinary growth, not drift
 
 
@@ -68,8 +69,9 @@ def move_scales_inside(
     for name, before in scales.items():
         wanted, log_factor = undone.get(name, (before, 0.0))
         after = min(max(wanted, low), high)
-        if _float32(after) != _float32(before) or log_factor:
-            changes.append(ScaleChange(name, before, after, math.exp(min(log_factor + wanted - after, 700.0))))
+        log_factor += wanted - after
+        if abs(after - before) > _ROUNDING or abs(log_factor) > _ROUNDING:
+            changes.append(ScaleChange(name, before, after, math.exp(min(log_factor, 300.0))))
     apply_changes(tensors, changes)
     if optimizer is not None:
         rescale_moments({name: optimizer.state.get(tensor, {}) for name, tensor in tensors.items()}, changes)
@@ -123,7 +125,3 @@ def _scale_in_weights(tensor: Tensor) -> float:
     rms = tensor.detach().double().square().mean().sqrt().item()
     offset = math.log(rms / _USUAL_RMS) if 0 < rms < math.inf else 0.0
     return offset if abs(offset) > math.log(100) else 0.0
-
-
-def _float32(value: float) -> float:
-    return torch.tensor(value, dtype=torch.float32).item()

@@ -114,15 +114,15 @@ class AddDropout(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: Mask) -> Tensor:
         ctx.mask, y = mask, torch.empty_like(x)
-        run_kernel("dropout_forward", x, bias, *x.shape, *mask, residual, y)
+        run_kernel("dropout_forward", x, bias, x.shape[:-1].numel(), x.size(-1), *mask, residual, y)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.contiguous()
-        x_grad, bias_grad = torch.empty_like(grad), grad.new_empty(grad.size(1))
-        run_kernel("dropout_backward", grad, *grad.shape, *ctx.mask, x_grad, bias_grad)
+        x_grad, bias_grad = torch.empty_like(grad), grad.new_empty(grad.size(-1))
+        run_kernel("dropout_backward", grad, grad.shape[:-1].numel(), grad.size(-1), *ctx.mask, x_grad, bias_grad)
         return x_grad, bias_grad if ctx.needs_input_grad[1] else None, grad if ctx.needs_input_grad[2] else None, None
 
 

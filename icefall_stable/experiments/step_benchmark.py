@@ -1,0 +1,148 @@
+"""Timing the real training step, guard included, against the time that its matrix products alone would need."""
+
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from icefall_stable.data.batch import Batch
+from icefall_stable.errors import UserError
+from icefall_stable.model.config import MODEL_SIZES, ModelConfig
+from icefall_stable.model.layers import plain_layers
+from icefall_stable.model.speed import compile_layers, tune_process
+from icefall_stable.model.transducer import Transducer
+from icefall_stable.options import check_options, option
+from icefall_stable.training.config import OptimConfig, TrainConfig
+from icefall_stable.training.objective import AUTOCAST_TYPES, Examples
+from icefall_stable.training.step import TrainingStep
+
+_FRAMES_PER_SECOND = 100
+_PRODUCT_SIZE = 2048
+_WARM_UP_STEPS = 2
+_MIN_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    vocab_size: int
+    utterances: int
+    frames: int
+    tokens: int
+    gflop: float  # three times the forward pass of icefall's model, so that arithmetic which we save counts for us
+
+
+WORKLOADS = {"small": Workload(100, 10, 300, 10, 15.5), "stateless5-M": Workload(500, 4, 1280, 68, 283.0)}
+
+
+@dataclass(frozen=True)
+class BenchmarkConfig:
+    """Benchmark."""
+
+    model_size: str | None = option(None, "time only this model", choices=tuple(WORKLOADS))
+    device: str = option("cpu", "where to run", choices=("cpu", "cuda"))
+    precision: str = option("fp32", "type of the model's arithmetic", choices=("fp32", *AUTOCAST_TYPES))
+    plain: bool = option(True, "also time the plain layers")
+    compile: bool = option(False, "also time the plain layers under torch.compile")
+    threads: int | None = option(None, "CPU threads (default: torch's choice)", minimum=1)
+    seconds: float = option(8.0, "how long to time each version, in at least three steps", minimum=0)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise UserError("--device cuda: torch finds no GPU. Use --device cpu.")
+
+
+@dataclass(frozen=True)
+class Timing:
+    model_size: str
+    layers: str  # default, plain or compiled
+    step_seconds: float  # the median, as is the next
+    product_gflops: float
+    peak_bytes: int  # of the process, or of tensors on a GPU
+
+    @property
+    def times_floor(self) -> float:
+        return self.step_seconds * self.product_gflops / WORKLOADS[self.model_size].gflop
+
+    @property
+    def audio_per_second(self) -> float:
+        load = WORKLOADS[self.model_size]
+        return load.utterances * load.frames / _FRAMES_PER_SECOND / self.step_seconds
+
+
+def run_benchmark(config: BenchmarkConfig) -> Iterator[Timing]:
+    """Each version runs in a process of its own, so that its peak memory is its own."""
+    for size in [config.model_size] if config.model_size else WORKLOADS:
+        for layers in ["default", *["plain"] * config.plain, *["compiled"] * config.compile]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                yield process.submit(time_step, config, size, layers).result()
+
+
+def time_step(config: BenchmarkConfig, size: str, layers: str) -> Timing:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    device = torch.device(config.device)
+    with tune_process(), nullcontext() if layers == "default" else plain_layers(same_dropout=False):
+        step = make_step(size, device, config.precision, compiled=layers == "compiled")
+        for _ in range(_WARM_UP_STEPS):
+            step()
+        steps, products, end = [], [], time.perf_counter() + config.seconds
+        while len(steps) < _MIN_STEPS or time.perf_counter() < end:
+            steps.append(_timed(step, device))
+            if sum(products) < sum(steps) / 5:  # between the steps, so that both meet the same load on the machine
+                products.append(_time_product(device, AUTOCAST_TYPES.get(config.precision, torch.float32)))
+    gflops = 2 * _PRODUCT_SIZE**3 / 1e9 / statistics.median(products)
+    return Timing(size, layers, statistics.median(steps), gflops, _peak_bytes(device))
+
+
+def make_step(size: str, device: torch.device, precision: str = "fp32", compiled: bool = False) -> Callable[[], None]:
+    """A function that trains one step on one random batch, after the warm-up, when every loss counts."""
+    torch.manual_seed(0)
+    load = WORKLOADS[size]
+    model = Transducer(ModelConfig(vocab_size=load.vocab_size, **MODEL_SIZES[size])).to(device).train()  # type: ignore[arg-type]
+    if compiled:
+        compile_layers(model)
+    names = [f"random-{index}" for index in range(load.utterances)]
+    features = torch.randn(load.utterances, load.frames, model.config.feature_dim)
+    batch = Batch(names, names, features, torch.full((load.utterances,), load.frames))
+    examples = Examples(batch, torch.randint(3, load.vocab_size, (load.utterances, load.tokens)).tolist())
+    # The low rate stands in for a trained model: the full one, with no warm-up, would make a new model diverge.
+    training = TrainingStep(model, TrainConfig(optim=OptimConfig(initial_lr=1e-5, precision=precision)))
+    numbers = iter(range(10_000, sys.maxsize))
+
+    def step() -> None:
+        result = training.run(examples, next(numbers), epoch=1)
+        if result.totals.utterances != load.utterances:
+            raise RuntimeError(f"the step was not a whole one, so its time would mislead: {result.decision}")
+
+    return step
+
+
+def _timed(action: Callable[[], object], device: torch.device) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    action()
+    wait()
+    return time.perf_counter() - start
+
+
+def _time_product(device: torch.device, dtype: torch.dtype) -> float:
+    """On the CPU the floor is always float32's: most processors only emulate the 16-bit types."""
+    on_gpu = device.type == "cuda"
+    a, b, out = torch.rand(3, _PRODUCT_SIZE, _PRODUCT_SIZE, device=device, dtype=dtype if on_gpu else torch.float32)
+    repeats = 50 if on_gpu else 1  # one product on a GPU is too short to time
+    return _timed(lambda: [torch.mm(a, b, out=out) for _ in range(repeats)], device) / repeats
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

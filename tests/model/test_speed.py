@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from icefall_stable.model.layers import plain_layers
+from icefall_stable.model.speed import compile_layers, tune_process
+from tests.model.models import make_batch, make_model
+
+
+def test_denormals_are_flushed_only_inside_the_block():
+    if not torch.set_flush_denormal(False):
+        pytest.skip("this processor cannot flush denormals")
+    with tune_process():
+        assert torch.tensor(1e-30) * 1e-10 == 0
+    assert (torch.full((200_000,), 1e-30) * 1e-10).all()
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 3), reason="needs torch.compile")
+def test_one_graph_serves_every_layer_shape_and_warm_up(monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: compile(*args, backend=count, **options))
+    model = make_model().train()
+    keys = list(model.state_dict())
+    compile_layers(model)
+    with plain_layers():
+        for step, lengths in enumerate([[50, 41, 30], [83, 20], [35] * 6, [140, 139, 9]]):
+            model.encoder(*make_batch(lengths), warmup=step / 3)[0].sum().backward()
+    assert len(graphs) == 1
+    assert list(model.state_dict()) == keys
+    assert all(parameter.grad.any() for parameter in model.encoder.parameters())
