@@ -35,7 +35,8 @@ class Library:
 
     def call(self, name: str, *args: torch.Tensor | int | float | None) -> None:
         """Call `name`. A tensor becomes its data pointer, so the caller answers for its dtype and strides."""
-        self.handle.set_thread_count(torch.get_num_threads())
+        if self.level != build.CUDA:
+            self.handle.set_thread_count(torch.get_num_threads())
         status = getattr(self.handle, name)(*map(_to_c, args))
         if status:
             raise RuntimeError(f"native function {name}: {self.handle.describe_status(status).decode()}")

@@ -1,0 +1,141 @@
+"""The kernels of the C++ and CUDA libraries, which have one interface: the structs in csrc/problems.h."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from icefall_stable.losses import build
+from icefall_stable.losses.kernels.layout import LEAST_SHARE, RNNT_TYPES, Output, negligible
+from icefall_stable.losses.kernels.reference import Kernels, SimpleJoiner
+from icefall_stable.losses.library import Library
+
+Field = Tensor | int | float | None
+
+_HUGE_PAGES_FROM_BYTES = 4 << 20
+
+
+class NativeKernels(Kernels):
+    """Outputs and scratch come from torch's allocator, so on a GPU they are ordered on the caller's stream."""
+
+    name = "native"
+
+    def __init__(self, library: Library, poison: bool = False) -> None:
+        super().__init__(poison)
+        self.library = library
+        self.is_cuda = library.level == build.CUDA
+
+    def empty(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = super().empty(shape, like, dtype)
+        if not self.is_cuda and (size := tensor.numel() * tensor.element_size()) >= _HUGE_PAGES_FROM_BYTES:
+            self.library.call("advise_huge_pages", tensor, size)
+        return tensor
+
+    def _run(self, name: str, like: Tensor, *fields: Field) -> None:
+        """Fill the struct of entry point `name` with `fields`, and run it with the dtype and device of `like`."""
+        # Inputs may have any strides. Outputs are contiguous already. The list keeps copies alive through the call.
+        kept = [field.contiguous() if isinstance(field, Tensor) else field for field in fields]
+        layout = "".join("d" if isinstance(field, float) else "q" for field in kept)
+        packed = struct.pack(layout, *(f.data_ptr() if isinstance(f, Tensor) else 0 if f is None else f for f in kept))
+        problem = (ctypes.c_int64 * len(kept)).from_buffer_copy(packed)
+        arguments = (ctypes.addressof(problem), len(packed), like.dtype == torch.float64)
+        if like.is_cuda:
+            with torch.cuda.device(like.device):
+                self.library.call("use_stream", like.device.index, torch.cuda.current_stream().cuda_stream)
+                self.library.call(name, *arguments)
+        else:
+            if not self.is_cuda:
+                self.library.handle.set_poison_scratch(self.poison)
+            self.library.call(name, *arguments)
+
+    def lattice(
+        self, px: Tensor, py: Tensor, begin: Tensor | None, boundary: Tensor, S: int, regular: bool, output: Output
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        B, rows, T = py.shape
+        px_out, py_out = (self.empty((0,) if output == Output.TOTAL else x.shape, py) for x in (px, py))
+        total, scratch = self.empty((B,), py, torch.float64), self.empty((B, 4, S + 3), py, torch.float64)
+        settings = (B, S, T, *px.shape[1:], rows, regular, output, negligible(py.dtype))
+        self._run("lattice", py, px, py, begin, boundary, *settings, total, px_out, py_out, scratch)
+        return total, px_out, py_out
+
+    def simple_arcs(
+        self, joiner: SimpleJoiner, token_offset: Tensor, blank_offset: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        am, (B, positions), T = joiner.am, joiner.tokens.shape, joiner.am.shape[1]
+        px, py = self.empty((B, positions - 1, T + joiner.regular), am), self.empty((B, positions, T), am)
+        normalizer = self.empty((B, positions, T, 2), am)
+        self._run("simple_arcs", am, *_joiner_fields(joiner), normalizer, token_offset, blank_offset, px, py)
+        return px, py, normalizer
+
+    def simple_arcs_grad(
+        self, joiner: SimpleJoiner, normalizer: Tensor, px_grad: Tensor, py_grad: Tensor
+    ) -> tuple[Tensor, ...]:
+        grads = tuple(self.empty(x.shape, joiner.am) for x in (joiner.am, joiner.lm, joiner.tokens, joiner.tokens))
+        self._run("simple_arcs_grad", joiner.am, *_joiner_fields(joiner), normalizer, px_grad, py_grad, *grads)
+        return grads
+
+    def row_arcs(self, logits: Tensor, tokens: Tensor, blank: int) -> tuple[Tensor, Tensor, Tensor]:
+        N, V = logits.shape
+        outputs = self.empty((N,), logits), self.empty((N,), logits), self.empty((N, 2), logits)
+        self._run("row_arcs", logits, logits, tokens, N, V, blank, *outputs)
+        return outputs
+
+    def row_arcs_grad(
+        self,
+        logits: Tensor,
+        normalizer: Tensor,
+        source: Tensor | None,
+        tokens: Tensor,
+        blank: int,
+        token_grad: Tensor,
+        blank_grad: Tensor,
+        out: Tensor,
+    ) -> None:
+        inputs = (logits, normalizer, source, tokens, token_grad, blank_grad)
+        self._run("row_arcs_grad", out, *inputs, *out.shape, blank, out)
+
+    def joiner_hidden(self, am: Tensor, lm: Tensor, am_rows: Tensor, lm_rows: Tensor, out: Tensor) -> None:
+        self._run("joiner_hidden", out, am, lm, am_rows, lm_rows, *out.shape, out)
+
+    def joiner_hidden_grad(
+        self, hidden: Tensor, hidden_grad: Tensor, am_rows: Tensor, lm_rows: Tensor, am_grad: Tensor, lm_grad: Tensor
+    ) -> None:
+        if self.is_cuda and torch.are_deterministic_algorithms_enabled():  # the CUDA kernel adds atomically
+            super().joiner_hidden_grad(hidden, hidden_grad, am_rows, lm_rows, am_grad, lm_grad)
+        else:
+            inputs = (hidden, hidden_grad, am_rows, lm_rows)
+            self._run("joiner_hidden_grad", hidden, *inputs, *hidden.shape, am_grad, lm_grad)
+
+    def window_bounds(
+        self, px_grad: Tensor, py_grad: Tensor, boundary: Tensor, widths: Tensor, max_width: int, legacy: bool
+    ) -> Tensor:
+        (B, S, px_columns), T = px_grad.shape, py_grad.shape[2]
+        begin = self.empty((B, T), boundary)
+        self._run("window_bounds", py_grad, px_grad, py_grad, boundary, widths, B, S, T, px_columns, legacy, begin)
+        return begin
+
+    def search_bounds(
+        self, token_share: Tensor, blank_share: Tensor, boundary: Tensor, widths: Tensor, max_width: int, rnnt_type: str
+    ) -> Tensor:
+        (B, S, px_columns), T = token_share.shape, blank_share.shape[2]
+        survivors = self.empty((B, 2, S + 1, max_width + 2), boundary, torch.float64)
+        parents, begin = self.empty((B, T, S + 1), boundary, torch.int32), self.empty((B, T), boundary)
+        settings = (B, S, T, px_columns, max_width, RNNT_TYPES.index(rnnt_type), LEAST_SHARE)
+        inputs = (token_share, blank_share, boundary, widths)
+        self._run("search_bounds", blank_share, *inputs, *settings, survivors, parents, begin)
+        return begin
+
+    def ctc(self, emissions: Tensor, labels: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]:
+        B, T, L = emissions.shape
+        total, alpha = self.empty((B,), labels, torch.float64), self.empty((B, T + 2, L), labels, torch.float64)
+        occupancy = self.empty((B, T, L), emissions)
+        self._run("ctc", emissions, emissions, labels, boundary, B, T, L, total, occupancy, alpha)
+        return total, occupancy
+
+
+def _joiner_fields(joiner: SimpleJoiner) -> tuple[Field, ...]:
+    B, T, V = joiner.am.shape
+    sizes = (B, joiner.lm.shape[1] - 1, T, V, T + joiner.regular)
+    return joiner.am, joiner.lm, joiner.tokens, joiner.boundary, *sizes, joiner.blank, float(joiner.scale)

@@ -1,0 +1,50 @@
+"""Making programs that call k2's transducer losses use these."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from icefall_stable.losses.backends import K2_REMEDY, BackendError
+
+K2_NAMES = (
+    "do_rnnt_pruning",
+    "get_rnnt_logprobs",
+    "get_rnnt_logprobs_joint",
+    "get_rnnt_logprobs_pruned",
+    "get_rnnt_logprobs_smoothed",
+    "get_rnnt_prune_ranges",
+    "get_rnnt_prune_ranges_deprecated",
+    "mutual_information_recursion",
+    "rnnt_loss",
+    "rnnt_loss_pruned",
+    "rnnt_loss_simple",
+    "rnnt_loss_smoothed",
+)
+
+_originals: dict[tuple[ModuleType, str], Any] = {}
+
+
+def patch_k2() -> None:
+    """From here on, `k2.rnnt_loss_smoothed` and its relatives are this package's. Calling it again does nothing.
+
+    A name that was already copied with `from k2 import ...` keeps k2's function, so call this first.
+    """
+    try:
+        modules = [import_module("k2"), import_module("k2.rnnt_loss")]
+    except Exception as error:  # a k2 built for another torch fails in many ways
+        raise BackendError(
+            f"There is no k2 to patch ({error}). Either {K2_REMEDY}, or call the same names in icefall_stable.losses."
+        ) from error
+    ours = import_module("icefall_stable.losses")
+    for module in modules:
+        for name in K2_NAMES:
+            if hasattr(module, name):
+                _originals.setdefault((module, name), getattr(module, name))
+                setattr(module, name, getattr(ours, name))
+
+
+def unpatch_k2() -> None:
+    """Give k2 its own functions back. It does nothing if k2 is not patched."""
+    while _originals:
+        (module, name), function = _originals.popitem()
+        setattr(module, name, function)
