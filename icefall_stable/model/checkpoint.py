@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -23,6 +23,25 @@ _OLD_COMBINER = "encoder.encoder.combiner."  # linears in stateless5 files befor
 
 class DamagedCheckpoint(UserError):
     """The file is cut short or corrupt."""
+
+
+class _PatientWriter:
+    """Keeps a write's error for later. Raised inside `torch.save`, it is replaced by another or aborts the process."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            if not self.error:
+                self.file.write(data)
+        except OSError as error:
+            self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        """Closing the file flushes it."""
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -62,13 +81,10 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 def write_checkpoint(path: str | os.PathLike[str], contents: Mapping[str, Any]) -> None:
     """Write `contents` so that `path` is either whole or untouched. A full disk raises OSError."""
     with atomic_path(Path(path)) as partial, partial.open("wb") as file:
-        try:
-            torch.save(dict(contents), file)
-        except RuntimeError as error:
-            # After a failed write, torch fails again while closing the archive, which hides the cause.
-            if isinstance(cause := error.__context__, OSError):
-                raise OSError(cause.errno, cause.strerror, str(path)) from None
-            raise
+        writer = _PatientWriter(file)
+        torch.save(dict(contents), writer)  # type: ignore[arg-type]
+        if writer.error:
+            raise OSError(writer.error.errno, writer.error.strerror, str(path))
 
 
 def model_contents(model: Transducer, tokenizer_bytes: bytes | None, language: str | None) -> dict[str, Any]:

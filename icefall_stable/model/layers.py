@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icefall_stable.model.fused.functions import AddDropout, Mask
+from icefall_stable.model.fused.functions import NO_DROPOUT, AddDropout, Mask
 from icefall_stable.model.fused.switch import can_drop_natively, is_compiling
 from icefall_stable.model.fused.switch import plain_layers as plain_layers
 
@@ -125,7 +125,7 @@ class Dropout(nn.Dropout):
 
     def draw(self, row_ids: Tensor | None = None) -> Mask:
         if not self.training or self.p == 0:
-            return Mask()
+            return NO_DROPOUT
         return Mask(float(self.p), int(torch.randint(2**62, ())), row_ids)
 
     def forward(self, x: Tensor) -> Tensor:

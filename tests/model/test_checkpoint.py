@@ -55,6 +55,25 @@ def test_icefalls_kind_of_file_loads_however_it_was_saved(path, options):
     assert torch.equal(all_logits(load_model(path)), all_logits(model))
 
 
+def test_tensors_of_every_layout_and_type_come_back(path):
+    grid = torch.arange(600_000.0).view(600, 1000)
+    saved = {"view": grid[5:, ::3].t(), "whole": grid, "empty": torch.zeros(0, 4), "scalar": torch.tensor(3)}
+    saved |= {"bool": grid[0] > 9, "bf16": grid[1].bfloat16(), "parameter": torch.nn.Parameter(grid[2].double())}
+    write_checkpoint(path, saved)
+    torch.testing.assert_close(read_checkpoint(path), saved, rtol=0, atol=0)
+
+
+def test_a_file_saved_without_checksums_loads(path):
+    if not hasattr(torch.serialization, "set_crc32_options"):
+        pytest.skip("this torch always writes checksums")
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"weight": torch.ones(3)}, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert read_checkpoint(path)["weight"].tolist() == [1, 1, 1]
+
+
 class MakesAFile:
     def __init__(self, path):
         self.path = path

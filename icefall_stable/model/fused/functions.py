@@ -30,6 +30,9 @@ class Mask(NamedTuple):
     row_ids: Tensor | None = None
 
 
+NO_DROPOUT = Mask()
+
+
 class Activation(Protocol):
     def forward(self, x: Tensor, bias: Tensor) -> Tensor: ...
 
@@ -42,7 +45,7 @@ class Swish:
     """Bias, balancer, DoubleSwish and dropout. A row may hold several bins, each with all of the bias's channels."""
 
     balance: Balance
-    mask: Mask = Mask()
+    mask: Mask = NO_DROPOUT
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         y = torch.empty_like(x)
