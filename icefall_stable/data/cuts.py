@@ -33,6 +33,15 @@ def cut_text(cut: Cut) -> str:
     return " ".join(texts)
 
 
+def require_plain_cut(cut: Cut) -> None:
+    if cut.get("type", "MonoCut") not in ("MonoCut", "MultiCut", "Cut"):
+        raise ValueError(f"it is a {cut['type']}; make it a plain cut, for instance with lhotse's save_audios")
+
+
+def describe_failure(error: Exception) -> str:
+    return f"it lacks the field {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+
+
 def store_features(archive: BinaryIO, features: np.ndarray) -> tuple[str, str]:
     """Append (T, 80) to an archive in lhotse's lilcom_chunky format. Returns the storage key and a checksum."""
     chunks = [
@@ -46,8 +55,7 @@ def store_features(archive: BinaryIO, features: np.ndarray) -> tuple[str, str]:
 
 def load_features(cut: Cut, manifest_dir: Path, from_audio: bool = False) -> np.ndarray:
     """Features (T, 80): the stored ones, or those of the audio if it is asked for or there are none."""
-    if "tracks" in cut or cut.get("type", "MonoCut") not in ("MonoCut", "MultiCut", "Cut"):
-        raise ValueError(f"it is a {cut.get('type')}; save it as plain audio, for instance with lhotse's save_audios")
+    require_plain_cut(cut)
     expected = count_frames(round(cut["duration"] * SAMPLE_RATE))
     if from_audio or not cut.get("features"):
         features, tolerance = compute_fbank(_load_audio(cut, manifest_dir)).numpy(), _AUDIO_FRAME_TOLERANCE
@@ -138,7 +146,7 @@ def _read_chunks(path: Path, key: str, checksum: str) -> np.ndarray:
     if checksum.startswith(f"{key}:") and checksum != _checksum(key, stored):
         raise ValueError(f"{path} has changed since its manifest was written; run the preparation again")
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return np.concatenate([lilcom.decompress(stored[start:end], dtype=np.float32) for start, end in edges])
+    return np.concatenate([lilcom.decompress(stored[start:end]) for start, end in edges])
 
 
 def _checksum(key: str, stored: bytes) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from icefall_stable.data.augment import NOISE_PROBABILITY, NOISE_SNR_DB, mix_noise, spec_augment
 from icefall_stable.data.batch import Batch, Rejected
 from icefall_stable.data.config import DataConfig
-from icefall_stable.data.cuts import cut_text, load_features
+from icefall_stable.data.cuts import cut_text, describe_failure, load_features
 from icefall_stable.data.prepared import CutList, PreparedData
 from icefall_stable.data.sampling import plan_batches, plan_sorted_batches
 from icefall_stable.data.workers import parallel_map
@@ -164,7 +164,7 @@ def _load_cuts(cuts: CutList, numbers: Sequence[int], config: DataConfig) -> Loa
             cut_id, text = str(cut["id"]), cut_text(cut)
             features.append(load_features(cut, index.manifest.parent, config.features_from_audio))
         except Exception as error:  # manifests, archives and codecs fail in too many ways to list
-            rejected.append(Rejected(_cut_id(cuts, number), "unreadable", _describe(error), text))
+            rejected.append(Rejected(_cut_id(cuts, number), "unreadable", describe_failure(error), text))
         else:
             ids.append(cut_id)
             texts.append(text)
@@ -182,7 +182,7 @@ def _draw_noise(cuts: CutList, frames: int, generator: np.random.Generator) -> n
             if not len(pieces[-1]) or not np.isfinite(pieces[-1]).all():
                 raise ValueError("its features are empty or not finite")
         except Exception as error:
-            logger.warning("Noise cut %s is not mixed in: %s", _cut_id(cuts, number), _describe(error))
+            logger.warning("Noise cut %s is not mixed in: %s", _cut_id(cuts, number), describe_failure(error))
             return None
     first = generator.integers(spare + 1)
     return np.concatenate(pieces)[first : first + frames]
@@ -194,7 +194,3 @@ def _cut_id(cuts: CutList, number: int) -> str:
         return str(json.loads(index.line(line))["id"])
     except Exception:
         return f"{index.manifest.name}:{line + 1}"
-
-
-def _describe(error: Exception) -> str:
-    return f"it lacks the field {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__

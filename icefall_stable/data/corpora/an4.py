@@ -15,7 +15,9 @@ _TRANSCRIPT = re.compile(r"(?:<s>)?(.*?)(?:</s>)?\s*\((\S+)\)")
 
 
 def an4(config: DownloadConfig) -> Corpus:
-    return Corpus("an4", "en", lambda: _read(config.dl_dir / "an4"), lambda: fetch(_ARCHIVE, config))
+    return Corpus(
+        "an4", "en", lambda: _read(config.dl_dir / "an4"), lambda: fetch(_ARCHIVE, config), has_few_sentences=True
+    )
 
 
 def _read(folder: Path) -> Iterator[Record]:

@@ -82,7 +82,7 @@ def demo(config: DemoConfig, data_dir: Path) -> Corpus:
         synthesize([line for _, line in script])
         write_text(stamp, inputs)
 
-    return Corpus("demo", "en", lambda: [utterance for utterance, _ in script], fetch)
+    return Corpus("demo", "en", lambda: [utterance for utterance, _ in script], fetch, has_few_sentences=True)
 
 
 def _write_script(num_train: int, folder: Path) -> Iterator[tuple[Utterance, Sentence]]:

@@ -32,7 +32,7 @@ class GermanConfig:
         "kerstin: 1.8 h of one voice, 100 tokens by default; mls (1,966 h) and commonvoice: 500 tokens by default",
         choices=("kerstin", "mls", "commonvoice"),
     )
-    download: DownloadConfig = DownloadConfig()  # noqa: RUF009 (frozen)
+    download: DownloadConfig = DownloadConfig()
 
     def __post_init__(self) -> None:
         check_options(self)

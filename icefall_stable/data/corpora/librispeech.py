@@ -25,7 +25,7 @@ _MUSAN = Archive(f"{_OPENSLR}/17", "musan.tar.gz", "musan", "musan")
 class LibriSpeechConfig:
     """LibriSpeech."""
 
-    download: DownloadConfig = DownloadConfig()  # noqa: RUF009 (frozen)
+    download: DownloadConfig = DownloadConfig()
     full_libri: bool | None = option(
         None, "true for 960 h, false for 100 h (default: the parts in --dl-dir, or 960 h if it has none)"
     )

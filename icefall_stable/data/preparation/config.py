@@ -69,6 +69,7 @@ class Corpus:
     language: str
     read: Callable[[], Iterable[Record]]
     fetch: Callable[[], object] = lambda: None
+    has_few_sentences: bool = False  # such as commands, which every split rightly repeats
 
 
 def count_workers(num_jobs: int | None) -> int:

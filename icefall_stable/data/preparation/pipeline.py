@@ -90,16 +90,21 @@ class _Preparation:
             yield
 
     def list_utterances(self) -> None:
-        count = 0
+        count = punctuated = 0
         with write_jsonl(self.listing) as write:
             write({"language": self.corpus.language})
             for record in track(list_utterances(self.corpus.read(), self.corpus.language), "Listing utterances"):
                 write(vars(record))
-                count += 1
+                count += isinstance(record, Utterance) or record.unusable
+                punctuated += isinstance(record, Utterance) and record.text.endswith((".", "?", "!"))
             if not count:
                 raise UserError("The corpus has no utterances. Check that the path names the right file or folder.")
             self.shard_list.unlink(missing_ok=True)
         logger.info("Found %d utterances.", count)
+        if 2 * punctuated > count:
+            logger.warning(
+                "The texts are punctuated, and the model must learn that too. --language en or de removes it."
+            )
 
     def compute_features(self) -> None:
         total = sum(1 for _ in self._listed("audio"))
@@ -112,7 +117,7 @@ class _Preparation:
         names = json.loads(_needed(self.shard_list, stage=2).read_bytes())
         problems = [Problem(**fields) for fields in self._listed("kind")]
         hold_out = HoldOut(self._usable_entries(names, problems), self.config.held_out_share)
-        overlaps = Overlaps(report_speakers=not hold_out.shares_speakers)
+        overlaps = Overlaps(not self.corpus.has_few_sentences, not hold_out.shares_speakers)
         sizes: dict[str, Counter[str]] = defaultdict(Counter)
         earlier = read_description(self.config.data_dir).get("splits", {})
         # Until all manifests are replaced they may disagree, so the folder is marked as not to be used.

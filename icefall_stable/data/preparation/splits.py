@@ -78,8 +78,8 @@ class Overlaps:
     `add` must see every utterance before `problems` is asked.
     """
 
-    def __init__(self, report_speakers: bool = True) -> None:
-        self._keys = ("digest", "text", "speaker") if report_speakers else ("digest", "text")
+    def __init__(self, report_sentences: bool = True, report_speakers: bool = True) -> None:
+        self._keys = ["digest", *["text"] * report_sentences, *["speaker"] * report_speakers]
         self._first_with_sound: dict[str, str] = {}
         self._in_training: set[int] = set()
         self._held_out: list[Entry] = []

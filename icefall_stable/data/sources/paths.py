@@ -1,11 +1,19 @@
 """Finding audio files, although they may have been converted, or copied from another system."""
 
+import itertools
+import logging
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from icefall_stable.data.audio import AUDIO_SUFFIXES
+
+logger = logging.getLogger(__name__)
+
+NAMES_TRIED = 20
+
+_SUBFOLDERS_SEARCHED = 50
 
 
 def find_audio(folder: Path, name: str) -> str:
@@ -46,3 +54,19 @@ def walk_audio(folder: Path) -> Iterator[Path]:
 
 def _raise(error: OSError) -> None:
     raise error
+
+
+def choose_audio_folder(folder: Path, names: Sequence[str], also: Sequence[Path] = ()) -> Path:
+    """`folder`, unless none of the first `names` is there and they are in one of `also` or in just one subfolder."""
+
+    def has_any(place: Path) -> bool:
+        return any(os.path.isfile(find_audio(place, name.strip())) for name in names)  # noqa: PTH113
+
+    if not names or has_any(folder):
+        return folder
+    subfolders = sorted(itertools.islice(filter(Path.is_dir, folder.iterdir()), _SUBFOLDERS_SEARCHED))
+    found = list(filter(has_any, also))[:1] or list(filter(has_any, subfolders))
+    if len(found) != 1:
+        return folder
+    logger.info("The audio paths start at %s.", found[0])
+    return found[0]

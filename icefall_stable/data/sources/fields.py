@@ -1,0 +1,156 @@
+"""The usual names of columns and keys, and an utterance from their values. Shared by tables and JSON Lines."""
+
+import functools
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from icefall_stable.data.records import Problem, Record, Utterance, split_role
+from icefall_stable.data.sources.paths import find_audio
+from icefall_stable.errors import UserError
+
+# Without case, spaces or punctuation. Where a file has several of one line, the earliest here is used.
+NAMES = {
+    "audio": "audiofilepath audiopath audiofile audiofilename audio wavpath wavfilepath wavfilename wavfile wav "
+    "filepath path filename file audiodatei dateiname datei pfad recording clip mp3 flac",
+    "text": "text transcript transcription sentence transcripttext normalizedtext transkript transkription satz wrd "
+    "words label utterance",
+    "id": "id uttid utteranceid cutid segmentid utt key",
+    "speaker": "speaker speakerid spk spkid clientid speakername sprecher sprecherin",
+    "start": "start starttime offset begin begintime beginn anfang",
+    "end": "end endtime stop stoptime ende",
+    "duration": "duration dur dauer",
+    "split": "split subset set partition",
+}
+_TIMES = ("start", "end", "duration")
+_UNITS = {"": 1.0, **dict.fromkeys(("s", "sec", "secs", "seconds", "sek", "sekunden"), 1.0)}
+_UNITS |= dict.fromkeys(("ms", "msec", "milliseconds"), 0.001)
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")
+_MAX_SECONDS = 1e7
+
+# For each field, the key or column that holds it and the seconds in one of its units.
+Columns = dict[str, tuple[Any, float]]
+
+
+def match_columns(names: Iterable[tuple[Any, str]], place: str) -> Columns:
+    """Which of these (key, name) pairs holds which field."""
+    ranked: dict[str, dict[int, list[tuple[Any, float]]]] = {}
+    for key, name in names:
+        if known := _known_names().get(_plain(name)):
+            field, rank, unit = known
+            ranked.setdefault(field, {}).setdefault(rank, []).append((key, unit))
+    best = {field: candidates[min(candidates)] for field, candidates in ranked.items()}
+    for field, candidates in best.items():
+        if len(candidates) > 1 and "audio" in best and "text" in best:
+            raise UserError(f"{place} has two columns for the {field}. Rename or remove one.")
+    return {field: candidates[0] for field, candidates in best.items()}
+
+
+@functools.cache
+def _known_names() -> dict[str, tuple[str, int, float]]:
+    return {
+        name + suffix: (field, rank, unit)
+        for field, names in NAMES.items()
+        for rank, name in enumerate(names.split())
+        for suffix, unit in (_UNITS if field in _TIMES else {"": 1.0}).items()
+    }
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
+
+
+class RowReader:
+    """Makes records from the rows of one file, whose relative audio paths start at `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._decimal_mark: str | None = None
+
+    def record(self, row: Mapping[Any, Any], columns: Columns, place: str) -> Record:
+        values = {field: row.get(key) for field, (key, _) in columns.items()}
+        name = _name(values.get("id"))
+        audio = values["audio"].strip() if isinstance(values.get("audio"), str) else ""
+        try:
+            if not audio:
+                raise ValueError("it names no audio file")
+            if not isinstance(text := values.get("text"), str | int | float) or isinstance(text, bool) or text != text:
+                raise ValueError("it has no text")
+            times = {
+                field: self._seconds(field, values[field], columns[field][1]) for field in _TIMES if field in values
+            }
+            speaker = _name(values.get("speaker"))
+            return Utterance(
+                name,
+                find_audio(self._folder, audio),
+                str(text),
+                speaker=None if speaker.casefold() in _MISSING else speaker,
+                split=split_name(_name(values.get("split"))),
+                **_span(**times),
+            )
+        except ValueError as error:
+            return Problem(name or Path(audio).stem or place, "bad-record", f"{place}: {error}")
+
+    def _seconds(self, field: str, value: Any, unit: float) -> float | None:
+        text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip().casefold()
+        if text in _MISSING:
+            return None
+        if clock := _CLOCK.fullmatch(text):
+            return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+        number = text.rstrip("abcdefghijklmnopqrstuvwxyz")
+        if text != number:
+            unit = _UNITS.get(text[len(number) :], math.nan)
+        try:
+            seconds = unit * float(number if not isinstance(value, str) else self._plain_number(number.strip(), unit))
+        except _AmbiguousNumber:
+            raise ValueError(f"the {field} {value!r} is ambiguous; write it without a thousands separator") from None
+        except ValueError:
+            seconds = math.nan
+        if not 0 <= seconds < _MAX_SECONDS:
+            raise ValueError(f"the {field} {value!r} is not a time; write seconds such as 1.5 or 1,5, or h:mm:ss")
+        return seconds
+
+    def _plain_number(self, text: str, unit: float) -> str:
+        """A lone mark is a decimal mark. "1,234" is doubted in milliseconds, and in a file that also has "1.5"."""
+        grouped = _GROUPED.fullmatch(text)
+        if grouped and (grouped[2] or grouped[1] in "' " or text.count(grouped[1]) > 1):
+            return text.replace(grouped[1], "").replace(",", ".")
+        if grouped and (unit != 1 or self._decimal_mark not in (None, grouped[1])):
+            raise _AmbiguousNumber
+        if not grouped:
+            self._decimal_mark = next((mark for mark in ".," if mark in text), self._decimal_mark)
+        return text.replace(",", ".")
+
+
+class _AmbiguousNumber(Exception):
+    pass
+
+
+def split_name(text: str) -> str | None:
+    """train, dev or test for their synonyms. A longer name, such as test-noisy, is kept; it becomes a file's name."""
+    name = "-".join(text.casefold().split())
+    if name in _MISSING:
+        return None
+    role = split_role(name)
+    if role is None or not re.fullmatch(r"[a-z0-9_-]{1,64}", name):
+        raise ValueError(f"the split {text!r} is not train, dev or test, or a name such as test-noisy")
+    return role if name.isalpha() else name
+
+
+def _name(value: Any) -> str:
+    return "" if value is None else " ".join(unicodedata.normalize("NFC", str(value)).split())
+
+
+def _span(start: float | None = None, end: float | None = None, duration: float | None = None) -> dict[str, Any]:
+    """A duration with no start or end describes the whole file."""
+    if start is None and end is None:
+        return {"stated_duration": duration}
+    start = start or 0.0
+    if end is not None and end <= start:
+        raise ValueError(f"it ends at {end:g} s, which is not after its start at {start:g} s")
+    return {"start": start, "duration": duration if end is None else round(end - start, 6)}

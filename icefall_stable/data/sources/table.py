@@ -1,0 +1,146 @@
+"""CSV and TSV files as people and spreadsheets save them."""
+
+import contextlib
+import csv
+import itertools
+import os
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from icefall_stable.data.audio import AUDIO_SUFFIXES
+from icefall_stable.data.records import Problem, Record, Utterance
+from icefall_stable.data.sources.fields import Columns, RowReader, match_columns
+from icefall_stable.data.sources.paths import NAMES_TRIED, choose_audio_folder, find_audio
+from icefall_stable.data.sources.text_files import read_text_lines
+from icefall_stable.errors import UserError
+
+DELIMITERS = "\t;|,"
+LINES_BEFORE_HEADER = 100
+LINES_IN_A_CELL = 50
+
+_HEADER_REMEDY = "Add a header row with the columns audio and text, separated by commas, semicolons, tabs or |."
+
+Line = tuple[int, str]
+
+
+def read_table(path: Path) -> Iterator[Record]:
+    lines = enumerate(read_text_lines(path), start=1)
+    head = list(itertools.islice((line for line in lines if line[1].strip()), 1))
+    head += itertools.islice(lines, LINES_BEFORE_HEADER)
+    first_row, delimiter, header, columns = _find_header(path, head) or _guess_columns(path, head)
+    rows = _rows(itertools.chain(head[first_row:], lines), delimiter, len(header), columns["audio"][0])
+    first_rows = list(itertools.islice(rows, NAMES_TRIED))
+    names = [cells[columns["audio"][0]] for _, cells in first_rows if len(cells) > columns["audio"][0]]
+    reader = RowReader(choose_audio_folder(path.parent, names))
+    for number, cells in itertools.chain(first_rows, rows):
+        stripped = [cell.strip() for cell in cells]
+        is_comment = stripped[0].startswith("#") and not any(map(_looks_like_audio, stripped))
+        if any(stripped) and stripped[: len(header)] != header and not is_comment:
+            yield from _read_row(reader, cells, header, columns, delimiter, f"{path}, line {number}")
+
+
+def _read_row(
+    reader: RowReader, cells: list[str], header: list[str], columns: Columns, delimiter: str, place: str
+) -> Iterator[Record]:
+    width = len(header)
+    while len(cells) > width and not cells[-1].strip():
+        cells.pop()
+    if len(cells) <= width:
+        yield reader.record(dict(enumerate(cells)), columns, place)
+        return
+    # Extra cells can only be the rest of the text if that comes last and no decimal comma could have made them.
+    joinable = columns["text"][0] == width - 1 and not columns.keys() & {"start", "end", "duration"}
+    record = reader.record(dict(enumerate([*cells[: width - 1], delimiter.join(cells[width - 1 :])])), columns, place)
+    name = record.id or (Path(record.audio or "").stem if isinstance(record, Utterance) else place)
+    detail = f"{place} has {len(cells)} cells for {width} columns"
+    if joinable:
+        yield record
+        yield Problem(name, "extra-cells", f"{detail}; the extra ones are taken as part of the text", unusable=False)
+    else:
+        yield Problem(name, "bad-record", f"{detail}; put double quotes around each cell that contains {delimiter!r}")
+
+
+def _find_header(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str], Columns] | None:
+    """Where the rows start, the delimiter, the header's cells and their meaning."""
+    for position, (number, line) in enumerate(head):
+        for delimiter in DELIMITERS:
+            cells = [cell.strip() for cell in _split(line, delimiter)]
+            columns = match_columns(enumerate(cells), f"{path}, line {number},")
+            if "audio" in columns and "text" in columns:
+                while not cells[-1]:
+                    cells.pop()
+                return position + 1, delimiter, cells, columns
+    return None
+
+
+def _guess_columns(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str], Columns]:
+    """A table with no header is read if it is plainly audio|text, or LJSpeech's id|text|normalised text."""
+    if not head:
+        raise UserError(f"{path} is empty. {_HEADER_REMEDY}")
+    for delimiter in DELIMITERS:
+        rows = [_split(line, delimiter) for _, line in head if line.strip()]
+        width = len(rows[0])
+        if width == 2 or (width == 3 and any(len(row) == 3 and row[1] == row[2] for row in rows)):
+            folder = choose_audio_folder(path.parent, [rows[0][0]])
+            if _looks_like_audio(rows[0][0]) or os.path.isfile(find_audio(folder, rows[0][0].strip())):  # noqa: PTH113
+                return 0, delimiter, [""] * width, {"audio": (0, 1.0), "text": (width - 1, 1.0)}
+    raise UserError(
+        f"{path} has no header row that names an audio column and a text column; line {head[0][0]} is "
+        f"{head[0][1].strip()[:80]!r}. {_HEADER_REMEDY}"
+    )
+
+
+def _rows(lines: Iterator[Line], delimiter: str, width: int, audio_column: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row with its line number. A quoted cell may span lines, but never swallows a line that is itself a row."""
+    ahead: deque[Line] = deque()
+    while numbered := ahead.popleft() if ahead else next(lines, None):
+        number, line = numbered
+        cells = _quoted_cells(line, delimiter)
+        if cells is None:
+            ahead.extend(itertools.islice(lines, LINES_IN_A_CELL - len(ahead)))
+            cells = _cells_over_lines(line, ahead, delimiter, width, audio_column)
+        yield number, cells or line.rstrip("\n").split(delimiter)
+
+
+def _cells_over_lines(text: str, ahead: deque[Line], delimiter: str, width: int, audio_column: int) -> list[str] | None:
+    """The row that starts with `text` and ends in `ahead`, whose lines it takes; None if the quote is a stray one."""
+    # Once this row has its audio cell, a line with another is the next row.
+    own_line = _split(text, delimiter)
+    has_audio = len(own_line) > audio_column and _could_name_audio(own_line[audio_column].strip('" '))
+    for count, (_, line) in enumerate(ahead, start=1):
+        raw = line.rstrip("\n").split(delimiter)
+        if has_audio and len(raw) >= width and _could_name_audio(raw[audio_column].strip('" ')):
+            return None
+        text += line
+        if (cells := _quoted_cells(text, delimiter)) is not None:
+            if any(cells[width:]):
+                return None
+            for _ in range(count):
+                ahead.popleft()
+            return cells
+    return None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return _quoted_cells(line, delimiter) or line.rstrip("\n").split(delimiter)
+
+
+def _quoted_cells(text: str, delimiter: str) -> list[str] | None:
+    """The cells of one row by the rules of CSV, or None if its quotes do not follow them."""
+    if '"' not in text:
+        return text.rstrip("\n").split(delimiter)
+    for candidate in (text, re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text)):  # spaces after a closing quote
+        with contextlib.suppress(csv.Error):
+            return next(csv.reader([candidate], delimiter=delimiter, skipinitialspace=True, strict=True))
+    return None
+
+
+def _looks_like_audio(cell: str) -> bool:
+    return cell.strip().lower().endswith(AUDIO_SUFFIXES)
+
+
+def _could_name_audio(cell: str) -> bool:
+    """Audio may be named by its stem alone, which has a digit or a separator where a word of a sentence has none."""
+    return _looks_like_audio(cell) or re.fullmatch(r"\S*[\d_/\\]\S*", cell) is not None
