@@ -72,7 +72,7 @@ class _Joiner:
     def __init__(self, inputs: tuple[Tensor, ...], nodes: _Nodes, lattices: Lattices) -> None:
         self.am, self.lm, self.weight, self.bias = inputs
         self.nodes, self.kernels, self.blank = nodes, lattices.kernels, lattices.blank
-        self.on_cpu = self.am.device.type == "cpu"
+        self.on_cpu = not self.kernels.runs_ahead(self.am.device)
         self.node_bytes = max(self.weight.shape) * self.weight.element_size()
         self.chunk_nodes = max(LEAST_CHUNK_NODES, CHUNK_BYTES["cpu" if self.on_cpu else "other"] // self.node_bytes)
         self._buffers: dict[str, Tensor] = {}
@@ -260,7 +260,7 @@ def band_loss(
     """The pruned loss of `check_joiner`'s inputs. Without `eager`, no gradient is computed until it is asked for."""
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     # Finding out whether separate losses got equal weights would mean waiting for a GPU.
-    eager = eager and needs_grad and (reduction != "none" or band.begin.device.type == "cpu")
+    eager = eager and needs_grad and (reduction != "none" or not lattices.kernels.runs_ahead(band.begin.device))
     output = Output.OCCUPANCY if needs_grad else Output.TOTAL
     return _FusedLoss.apply(_Plan(band, lattices, delay_penalty, reduction, output, eager), *inputs)
 

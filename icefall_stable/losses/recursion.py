@@ -49,7 +49,7 @@ def log_sum_of_paths(
 
 
 def constrain(px: Tensor, py: Tensor, lattices: Lattices) -> Tensor:
-    """In the constrained type a token also pays for the blank that must follow it. A band's top row has no such blank."""
+    """In the constrained type a token also pays for the blank after it. A band's top row has no such blank."""
     return px[:, : py.shape[1] - 1] + py[:, 1:] if lattices.rnnt_type == "constrained" else px
 
 

@@ -27,6 +27,9 @@ class NativeKernels(Kernels):
         self.library = library
         self.is_cuda = library.level == build.CUDA
 
+    def runs_ahead(self, device: torch.device) -> bool:
+        return self.is_cuda
+
     def empty(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         tensor = super().empty(shape, like, dtype)
         if not self.is_cuda and (size := tensor.numel() * tensor.element_size()) >= _HUGE_PAGES_FROM_BYTES:

@@ -1,4 +1,4 @@
-"""Every kernel in plain torch: the back end that runs anywhere, and the definition that the others are tested against."""
+"""Every kernel in plain torch: the back end that runs anywhere, and the definition of the others."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -41,6 +41,10 @@ class Kernels:
 
     def __init__(self, poison: bool = False) -> None:
         self.poison = poison
+
+    def runs_ahead(self, device: torch.device) -> bool:
+        """Whether the host runs ahead of the kernels, as with a GPU, so that reading a result means waiting."""
+        return device.type != "cpu"
 
     def empty(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         tensor = like.new_empty(shape, dtype=dtype)
@@ -143,7 +147,7 @@ class Kernels:
         blank_grad: Tensor,
         out: Tensor,
     ) -> None:
-        """Write the gradient of the rows `source` of `logits` (of all rows for None) to `out`, which may be `logits`."""
+        """Write the gradient of the rows `source` of `logits` (None for all) to `out`, which may be `logits`."""
         if source is not None:
             logits, normalizer = logits[source], normalizer[source]
         token_grad, blank_grad = token_grad.masked_fill(tokens < 0, 0.0), blank_grad.masked_fill(tokens == PADDING, 0.0)

@@ -38,7 +38,7 @@ def _clean(px: Tensor, py: Tensor, boundary: Tensor, least: float, extra_rows: i
 def best_windows(
     px_grad: Tensor, py_grad: Tensor, boundary: Tensor, widths: Tensor, max_width: int, legacy: bool
 ) -> Tensor:
-    """Legacy scores a window by its arcs' occupancy; the paper by its blanks', less the token that enters from below."""
+    """Legacy scores a window by its arcs' occupancy; the paper by its blanks', less the token from below."""
     _, positions, T = py_grad.shape
     limits = _Limits(boundary, widths, px_grad.shape[2] > T, T)
     token, blank = _clean(px_grad, py_grad, boundary, NEVER, max_width)
@@ -58,7 +58,7 @@ def search(
     """Each window keeps one survivor: the paths that have stayed inside the best band that leads to it.
 
     Shares have the backward scores folded in, so the forward probability of those paths is already the mass that they
-    keep of the whole lattice. A survivor is that mass, as a logarithm, and its spread over the window and the row above.
+    keep of the whole lattice. A survivor is that mass's logarithm, and its spread over the window and the row above.
     """
     B, positions, T = blank_share.shape
     device, dtype = boundary.device, widest_dtype(boundary.device)

@@ -56,7 +56,7 @@ def sweep_lattice(px: Tensor, py: Tensor, boundary: Tensor, output: Output) -> t
 
 
 def sweep_ctc(emissions: Tensor, labels: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]:
-    """The states are blank, token, blank, ..., blank. A path stays, moves on, or skips a blank between unlike tokens."""
+    """States are blank, token, blank, ..., blank. A path stays, moves on, or skips a blank between unlike tokens."""
     B, T, L = emissions.shape
     state, last_state, frames = torch.arange(L, device=labels.device), 2 * boundary[:, 2:3], boundary[:, 3:]
     real = real_frames(boundary, T)[:, :, None] & (state <= last_state)[:, None]

@@ -1,0 +1,44 @@
+// Launching on the caller's stream and device. No function of this library allocates memory or waits for the GPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "../problems.h"
+
+namespace icefall {
+
+constexpr int kWarp = 32;
+constexpr int kMaxThreads = 256;
+constexpr int64_t kMaxBlocks = 1 << 20;  // kernels loop over their tasks, so a grid limit is no limit on size
+
+// Set by `use_stream` before each call. Autograd calls from a thread of its own for each device.
+inline thread_local cudaStream_t current_stream = nullptr;
+
+ANYWHERE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+// Whole warps, enough for one thread per item where the block's size allows.
+inline int threads_for(int64_t items) { return kWarp * int(larger<int64_t>(1, smaller<int64_t>(pieces(items, kWarp), kMaxThreads / kWarp))); }
+
+// Returns the launch's own status, which is 0 for success.
+template <class Problem>
+int launch(void (*kernel)(Problem), int64_t tasks, int threads, Problem problem) {
+  if (tasks == 0) return cudaSuccess;
+  void* arguments[] = {&problem};
+  return cudaLaunchKernel(kernel, dim3(unsigned(smaller(tasks, kMaxBlocks))), dim3(threads), arguments, 0, current_stream);
+}
+
+#define KERNEL __global__ void __launch_bounds__(icefall::kMaxThreads)
+// The tasks of this block, and the items of this thread.
+#define FOR_BLOCK(task, count) for (int64_t task = blockIdx.x; task < (count); task += gridDim.x)
+#define FOR_THREAD(item, first, stop) for (int64_t item = (first) + threadIdx.x; item < (stop); item += blockDim.x)
+
+__device__ inline float real_exp(float x) { return expf(x); }
+__device__ inline double real_exp(double x) { return exp(x); }
+__device__ inline float real_log(float x) { return logf(x); }
+__device__ inline double real_log(double x) { return log(x); }
+__device__ inline float real_log1p(float x) { return log1pf(x); }
+__device__ inline double real_log1p(double x) { return log1p(x); }
+__device__ inline float real_tanh(float x) { return tanhf(x); }
+__device__ inline double real_tanh(double x) { return tanh(x); }
+
+}  // namespace icefall
