@@ -33,12 +33,3 @@ def tones(tmp_path_factory):
     from tests.data.corpus import make_prepared
 
     return make_prepared(tmp_path_factory.mktemp("tones"))
-
-
-@pytest.fixture(autouse=True)
-def _denormals_as_usual():
-    """Training flushes denormals for its whole process, which must not carry over to the next test."""
-    yield
-    import torch
-
-    torch.set_flush_denormal(False)

@@ -1,4 +1,4 @@
-"""Faults to inject into a real run. They wrap the trainer's loader and objective, and the trainer knows nothing of them."""
+"""Faults to inject into a real run. They wrap the trainer's loader and objective, which know nothing of them."""
 
 import dataclasses
 import json

@@ -42,9 +42,8 @@ def train(config: TrainConfig, adapt: Adapter | None = None) -> None:
 
 
 def _train_as_rank(config: TrainConfig, adapt: Adapter | None) -> None:
-    tune_process()
     device = choose_device(config.device)
-    with join_ranks(device) as ranks, ExitStack() as stack:
+    with tune_process(), join_ranks(device) as ranks, ExitStack() as stack:
         if not ranks.is_leader:
             log_to_console(logging.ERROR)
         ranks.from_leader(lambda: stack.enter_context(locked(config.exp_dir)))

@@ -1,12 +1,13 @@
 """Run a dumped batch again, and say where it first goes wrong."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from icefall_stable.model.layers import Scaled, ScaledEmbedding
+from icefall_stable.model.scales import log_scales
 from icefall_stable.training.dumps import Dump
 from icefall_stable.training.objective import Examples, Objective
 from icefall_stable.training.passes import Pass, Passes, seed_everything, tensor_norms
@@ -14,6 +15,7 @@ from icefall_stable.training.screening import describe_bad_features
 from icefall_stable.training.step import screen_for
 from icefall_stable.training.tracing import OUTPUT, traced
 from icefall_stable.training.triage import describe_error
+from icefall_stable.training.weights import ScaleWatch
 
 _CHECK_AUDIO = "Listen to the recording, run `icefall-stable check-data`, and compute its features again."
 _INSPECT = "Run `icefall-stable inspect` on the dump, and repair a checkpoint with `inspect --repair`."
@@ -90,14 +92,16 @@ class _Replayer:
     def _first_non_finite(self, result: Pass) -> Finding:
         forward, backward = self._trace()
         if forward:
-            return forward
+            scales = ScaleWatch(log_scales(self.objective.model), None)
+            drift = scales.drift(scales.values())
+            return replace(forward, explanation=f"{forward.explanation} The {drift.detail}.") if drift else forward
         if result.non_finite:
             cut_ids = [self.examples.cut_ids[index] for index in result.non_finite]
             reason = next(iter(result.non_finite.values()))
             return Finding("loss", "loss", f"Every module's output is finite, but {reason}.", cut_ids)
         guilty = [cut for cut, norm in self._each_alone().items() if norm is None or not math.isfinite(norm)]
         if backward:
-            return Finding(backward.stage, backward.place, backward.explanation, guilty)
+            return replace(backward, cut_ids=guilty)
         self._run(self.examples)
         name = self._largest_gradient()
         return Finding("backward", name, f"The losses are finite, but the gradient of {name} overflows.", guilty)

@@ -102,6 +102,9 @@ class TrainingStep:
         self.scheduler.base_lrs = [self.config.optim.initial_lr * self.lr_factor]
         self.scheduler.step_epoch(epoch - 1)
         self.scheduler.step_batch(step)
+        # Eve's decay ignores the rate, but a rate of 0 is asked for in order to leave the weights as they are.
+        decay = self.optimizer.defaults["weight_decay"] if self.config.optim.initial_lr else 0.0
+        self.optimizer.param_groups[0]["weight_decay"] = decay
         if self.config.loss.pruned_loss_scale(step) != self.config.loss.pruned_loss_scale(step - 1):
             self.guard.expect_larger_gradients()
 

@@ -131,7 +131,7 @@ def test_blown_up_weights_are_rolled_back_with_a_lower_rate(tones, tmp_path, pre
     assert events(incidents) == [("diverged", "rollback", None)]
     assert WEIGHT in incidents[0].detail
     assert "weights of step 4" in incidents[0].detail
-    assert (history[6] - history[3]).abs().max() < 0.01 or history[6].abs().max() <= 2
+    assert (history[6] - history[3]).abs().max() < 0.005  # one small step from the restored weights
     contents = read_checkpoint(tmp_path / "epoch-1.pt")
     assert contents["scheduler"]["base_lrs"] == [0.0015]
     assert contents["model_avg"][WEIGHT].abs().max() < 1
@@ -211,4 +211,4 @@ def test_resuming_an_unclamped_checkpoint_keeps_the_model(tones, tmp_path, shift
     assert all(-10 <= p.item() <= 2 for p in after.parameters() if p.numel() == 1)
     tokens = torch.tensor([[0, 3, 4, 5]])
     outputs = [model.joiner.decoder_proj(model.decoder(tokens)) for model in (before, after)]
-    assert (outputs[1] - outputs[0]).norm() < 0.03 * outputs[0].norm()  # Eve's decay acts even at a rate of 0
+    assert (outputs[1] - outputs[0]).norm() < 1e-5 * outputs[0].norm()

@@ -34,7 +34,7 @@ def test_faults_on_rank_one_only_with_two_torchrun_nodes(tones, tmp_path):
     # The nodes share no folder, as on machines without a common file system.
     nodes = [
         start_process(
-            *node, rank, *FAULTY, faults, "1,2,4,5,7,8", 1, *command_flags(tones, tmp_path / str(rank), num_epochs=3)
+            *node, rank, *FAULTY, faults, "1,2,3,5,6,7", 1, *command_flags(tones, tmp_path / str(rank), num_epochs=2)
         )
         for rank in range(2)
     ]
@@ -43,11 +43,11 @@ def test_faults_on_rank_one_only_with_two_torchrun_nodes(tones, tmp_path):
     incidents = read_incidents(tmp_path / "0")
     assert [(incident.step, incident.rank, incident.action) for incident in incidents] == [
         (step, 1, action)
-        for step, action in zip((1, 2, 4, 5, 7, 8), ("drop", "drop", "split", "skip", "drop", "drop"), strict=True)
+        for step, action in zip((1, 2, 3, 5, 6, 7), ("drop", "drop", "split", "skip", "drop", "drop"), strict=True)
     ]
     assert (tmp_path / "1" / incidents[-1].dump).is_file()
-    assert_finite(tmp_path / "0/epoch-3.pt")
-    assert read_checkpoint(tmp_path / "0/epoch-3.pt")["optimizer"]["state"][0]["step"] == 8  # one of 9 was skipped
+    assert_finite(tmp_path / "0/epoch-2.pt")
+    assert read_checkpoint(tmp_path / "0/epoch-2.pt")["optimizer"]["state"][0]["step"] == 7  # one of 8 was skipped
 
 
 def test_torchrun_restarts_a_killed_worker_and_ends_like_an_unbroken_run(tones, tmp_path):

@@ -65,8 +65,16 @@ def set_parameter(dump, name, value):
 
 def test_a_weight_that_overflows_under_its_scale_is_named(dump):
     set_parameter(dump, "simple_lm_proj.weight_scale", 88.35)
-    set_parameter(dump, "simple_lm_proj.weight", -1.44)
+    set_parameter(dump, "simple_lm_proj.weight", -1.46)
     assert findings_of(dump) == [("parameter", "simple_lm_proj.weight", [])]
+
+
+def test_drifted_scales_are_named_when_they_make_an_output_overflow(dump):
+    set_parameter(dump, "simple_lm_proj.weight_scale", 88.35)
+    set_parameter(dump, "simple_lm_proj.weight", -1.0)
+    (finding,) = replay(dump, Objective(dump.model.train(), dump.config.loss))
+    assert (finding.stage, finding.place) == ("forward", "simple_lm_proj")
+    assert "simple_lm_proj.weight_scale = 88.3" in finding.explanation
 
 
 def test_a_nan_parameter_is_named(dump):
