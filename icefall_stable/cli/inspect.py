@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from icefall_stable.console import format_table
+from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
 from icefall_stable.model.checkpoint import read_checkpoint, tokenizer_entry, write_checkpoint
 from icefall_stable.model.health import HealthReport, check_health, repair
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{args.checkpoint}: {error}") from None
     if args.repair:
         if args.bpe_model:
-            contents["tokenizer"] = tokenizer_entry(args.bpe_model.read_bytes())
+            contents["tokenizer"] = tokenizer_entry(_read_tokenizer(args.bpe_model, report.config.vocab_size))
         write_checkpoint(args.repair, contents)
     if args.json:
         fields = {**dataclasses.asdict(report), "changes": [dataclasses.asdict(change) for change in changes]}
@@ -50,6 +51,13 @@ def run(args: argparse.Namespace) -> None:
     elif args.repair:
         print(f"\nWrote {args.repair}, which gives the same logits. Log-scales moved: {len(changes)}.")
         print(*(f"  {change}" for change in changes), _verdict(check_health(contents, *clamp)), sep="\n")
+
+
+def _read_tokenizer(path: Path, vocab_size: int) -> bytes:
+    tokenizer = Tokenizer.from_file(path)
+    if tokenizer.vocab_size != vocab_size:
+        raise UserError(f"{path} has {tokenizer.vocab_size} tokens and the model {vocab_size}. Give its own tokenizer.")
+    return tokenizer.to_bytes()
 
 
 def _describe(path: Path, report: HealthReport, clamp: tuple[float, float], show_all: bool) -> str:

@@ -17,11 +17,12 @@ def relative_positions(num_frames: int, dim: int, device: torch.device) -> Tenso
 
 
 def relative_shift(scores: Tensor) -> Tensor:
-    """(N, H, T, 2T - 1) by offset to (N, H, T, T) by key: entry (i, j) is column T - 1 - i + j of row i."""
+    """(N, H, T, 2T) by offset to a view (N, H, T, T) by key: entry (i, j) is column T - 1 - i + j of row i.
+
+    Reading rows of 2T values back as rows of 2T - 1 starts each one a place further left. The last column is not used.
+    """
     batch, heads, frames, _ = scores.shape
-    # Reading rows of 2T values back as rows of 2T - 1 moves each one place further right than the one above.
-    flat = nn.functional.pad(scores, (1, 0)).flatten(2)[:, :, frames:]
-    return flat.reshape(batch, heads, frames, -1)[..., :frames]
+    return scores.flatten(2)[:, :, frames - 1 : -1].reshape(batch, heads, frames, 2 * frames - 1)[..., :frames]
 
 
 class RelPositionMultiheadAttention(nn.Module):
@@ -46,7 +47,7 @@ class RelPositionMultiheadAttention(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
         """x is (N, T, D), positions (2T - 1, D), and padding (N, T, 1) is true on the keys to ignore."""
         q, k, v = (self._split_heads(part) for part in self.in_proj(x).chunk(3, dim=2))
-        r = self._split_heads(self.linear_pos(positions).unsqueeze(0))
+        r = self._split_heads(nn.functional.pad(self.linear_pos(positions), (0, 0, 0, 1)).unsqueeze(0))
         q = q * self.head_dim**-0.5
         content_query, position_query = (q + bias.unsqueeze(1).to(q.dtype) for bias in self.position_biases())
         scores = content_query @ k.transpose(2, 3) + relative_shift(position_query @ r.transpose(2, 3))

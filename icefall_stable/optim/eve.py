@@ -66,7 +66,7 @@ class Eve(Optimizer):
 
     def _count_step(self, params: list[Tensor]) -> dict[tuple[Any, ...], list[tuple[Tensor, ...]]]:
         """(parameter, gradient, first moment, second moment), in batches of one step count, device and type."""
-        batches = defaultdict(list)
+        batches: dict[tuple[Any, ...], list[tuple[Tensor, ...]]] = defaultdict(list)
         for param in params:
             if (grad := param.grad) is None:
                 continue

@@ -76,6 +76,13 @@ def test_eval_mode_matches_the_plain_modules():
     assert_same(make_model(), make_batch([90, 47, 6]))
 
 
+def test_inference_mode_gives_the_same_output():
+    model, batch = make_model(), make_batch([50, 31])
+    with torch.inference_mode():
+        output, _ = model.encoder(*batch)
+    assert torch.equal(output, model.encoder(*batch)[0])
+
+
 def test_frozen_parameters_get_no_gradient_and_leave_the_rest_alone():
     model = make_model().train()
     model.encoder.encoder_embed.requires_grad_(False)

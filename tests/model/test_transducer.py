@@ -70,6 +70,14 @@ def test_an_utterance_is_the_same_alone_and_in_a_batch(either_path, factor, padd
         assert not expected[count:].any()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_serves_other_batch_shapes():
+    encoder = make_model().encoder
+    traced = torch.jit.trace(encoder, make_batch([50, 31]), check_trace=False)
+    for lengths in ([7], [131, 20, 3]):
+        torch.testing.assert_close(traced(*make_batch(lengths)), encoder(*make_batch(lengths)), rtol=0, atol=2e-5)
+
+
 def test_wrong_shapes_are_refused():
     model, (features, lengths) = make_model(), make_batch([30, 20])
     for arguments in [(features[..., :40], lengths), (features, lengths[:1]), (features, lengths + 1)]:

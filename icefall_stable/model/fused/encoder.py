@@ -16,7 +16,7 @@ from icefall_stable.model.fused.switch import can_fuse
 from icefall_stable.model.layers import ActivationBalancer, Dropout, Scaled, padding_mask
 
 if TYPE_CHECKING:
-    from icefall_stable.model.conformer import Conformer, ConformerLayer
+    from icefall_stable.model.conformer import Conformer
     from icefall_stable.model.subsampling import Conv2dSubsampling
 
 _DENSE = Dense()
@@ -73,7 +73,7 @@ def _subsample(front: Conv2dSubsampling, features: Tensor, lengths: Tensor, fram
     return front.out_balancer(NormAndMix.apply(x, front.out_norm.eps, None, 1.0, None))
 
 
-def _layer(layer: ConformerLayer, source: Tensor, positions: Tensor, packing: Packing, alpha: float) -> Tensor:
+def _layer(layer: Any, source: Tensor, positions: Tensor, packing: Packing, alpha: float) -> Tensor:
     def add(x: Tensor, branch: Tensor, last: Scaled) -> Tensor:
         return AddDropout.apply(branch, last.get_bias(), x, layer.dropout.draw(packing.row_ids))
 
