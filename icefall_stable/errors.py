@@ -1,5 +1,15 @@
-"""The error that the command line shows as one message, without a traceback."""
+"""The exceptions that the command line shows as one message, without a traceback."""
 
 
 class UserError(Exception):
     """Something the user can put right. The message names the file or flag, the cause and the remedy."""
+
+    exit_status = 2
+
+
+class Interrupted(Exception):
+    """The run has saved and stopped because of a signal."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(signal_number, message)
+        self.exit_status, self.message = 128 + signal_number, message

@@ -17,7 +17,6 @@ from icefall_stable.training.corpus_defaults import DEMO
 
 def drill(args: argparse.Namespace) -> int:
     config, flags = config_from_flags(DrillConfig, args), train.training_flags(args)
-    flags = {name: value for name, value in flags.items() if not hasattr(config, name)}
     if args.world_size < 2:
         raise UserError("The drill kills a rank and restarts the run, so it needs --world-size 2 or more.")
     recipe = {"world_size": args.world_size, "t_less_than_s": "drop"}

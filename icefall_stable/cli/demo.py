@@ -6,30 +6,30 @@ The speech is synthetic, so the result shows that the installation works, and sa
 import argparse
 from pathlib import Path
 
-from icefall_stable.cli import train
+from icefall_stable.cli import train as training
 from icefall_stable.data.config import DataConfig
 from icefall_stable.decoding.decode import DecodeConfig, decode
 from icefall_stable.decoding.search_config import SearchConfig
 from icefall_stable.model.averaging import CheckpointChoice
 from icefall_stable.training.corpus_defaults import DEMO
+from icefall_stable.training.launch import train
+from icefall_stable.training.plan import plan_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--work-dir", type=Path, default=Path("demo"), help="the folder for data and checkpoints")
-    train.add_arguments(parser, without=("data_dir", "exp_dir", "manifest_dir"))
+    training.add_arguments(parser, without=("data_dir", "exp_dir", "manifest_dir"))
     parser.set_defaults(**DEMO)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from icefall_stable.data.corpora.demo import prepare_demo
 
     data_dir, exp_dir = args.work_dir / "data", args.work_dir / "exp"
-    flags = {**train.training_flags(args), "data_dir": data_dir, "exp_dir": exp_dir}
+    flags = {**training.training_flags(args), "data_dir": data_dir, "exp_dir": exp_dir}
     prepare_demo(data_dir)
-    if status := train.train_with(flags, DEMO):
-        return status
+    train(plan_run(flags, DEMO))
     search = SearchConfig(decoding_method="modified_beam_search")
     choice, data = CheckpointChoice(exp_dir=exp_dir), DataConfig(data_dir=data_dir)
     for score in decode(DecodeConfig(device=args.device, checkpoints=choice, search=search, data=data)).values():
         print(f"Synthetic speech, voices not trained on: {score}")
-    return 0

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from icefall_stable import __version__
 from icefall_stable.console import log_to_console
-from icefall_stable.errors import UserError
+from icefall_stable.errors import Interrupted, UserError
 
 COMMANDS = {
     "demo": "synthesize a small corpus, train on it and print the word error rate",
@@ -48,7 +48,10 @@ def report_errors(action: Callable[[], int | None]) -> int:
         return action() or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
+        return error.exit_status
+    except Interrupted as stop:
+        print(stop.message, file=sys.stderr)
+        return stop.exit_status
     except BrokenPipeError:
         return 141
     except OSError as error:

@@ -5,13 +5,14 @@ the flags that it had.
 """
 
 import argparse
-import sys
-from collections.abc import Mapping
 from typing import Any
 
 from icefall_stable.cli.flags import add_flags, given_flags, parse_bool
 from icefall_stable.errors import UserError
+from icefall_stable.options import config_values
 from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.launch import train
+from icefall_stable.training.plan import plan_run
 
 
 def add_arguments(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
@@ -19,32 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()
     parser.add_argument("--use-fp16", type=parse_bool, metavar="BOOL", help="true means --precision fp16")
 
 
-def run(args: argparse.Namespace) -> int:
-    return train_with(training_flags(args), args.recipe_defaults)
+def run(args: argparse.Namespace) -> None:
+    train(plan_run(training_flags(args), args.recipe_defaults))
 
 
 def training_flags(args: argparse.Namespace) -> dict[str, Any]:
-    given = given_flags(args)
+    """The training flags that were typed. A command may have other flags beside them."""
+    known = config_values(TrainConfig())
+    given = {name: value for name, value in given_flags(args).items() if name in known}
     if args.use_fp16 and given.setdefault("precision", "fp16") != "fp16":
         raise UserError(f"--use-fp16 true contradicts --precision {given['precision']}. Give only one of them.")
     if args.use_fp16 is False:
         given.setdefault("precision", "fp32")
     return given
-
-
-def train_with(given: Mapping[str, Any], recipe: Mapping[str, Any]) -> int:
-    """Train, and return the exit status."""
-    from icefall_stable.training.launch import train
-    from icefall_stable.training.plan import plan_run
-    from icefall_stable.training.process import Interrupted
-    from icefall_stable.training.trainer import TrainingStopped
-
-    try:
-        train(plan_run(given, recipe))
-    except Interrupted as stop:
-        print(stop.message, file=sys.stderr)
-        return stop.exit_status
-    except TrainingStopped as stop:
-        print(f"error: {stop}", file=sys.stderr)
-        return 3
-    return 0

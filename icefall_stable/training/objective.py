@@ -67,6 +67,19 @@ class Examples:
 
 
 @dataclass(frozen=True)
+class ModelOutputs:
+    """What the losses read."""
+
+    simple_am: Tensor  # (N, T, V)
+    simple_lm: Tensor  # (N, S + 1, V)
+    am: Tensor  # (N, T, J)
+    lm: Tensor  # (N, S + 1, J)
+    ctc_logits: Tensor | None  # (N, T, V)
+    symbols: Tensor  # (N, S)
+    boundary: Tensor  # (N, 4)
+
+
+@dataclass(frozen=True)
 class UtteranceLosses:
     """`terms` is (4, N), in the order of LOSS_NAMES. `lattice` has the occupancies and the band."""
 
@@ -94,22 +107,18 @@ class Objective:
 
     def __call__(self, examples: Examples, step: int | None) -> UtteranceLosses:
         """The losses with the warm-up of `step`. Validation passes None."""
-        config, model = self.config, self.model
-        frames = encoder_frames(examples.batch.lengths, model.config.subsampling_factor)
-        decoder_input, boundary = self._targets(examples.tokens, frames)
-        features = examples.batch.features.to(self.device, non_blocking=True)
-        with losses.use_backend(config.loss_backend), self._autocast():
-            encoder_out, _ = model.encoder(features, examples.batch.lengths.to(self.device), config.warmup(step))
-            decoder_out = model.decoder(decoder_input)
+        config, output = self.config, self.model.joiner.output_linear
+        outputs = self.run_model(examples, step)
+        with losses.use_backend(config.loss_backend):
             lattice = losses.transducer_losses(
-                model.simple_am_proj(encoder_out),
-                model.simple_lm_proj(decoder_out),
-                model.joiner.encoder_proj(encoder_out),
-                model.joiner.decoder_proj(decoder_out),
-                model.joiner.output_linear.get_weight(),
-                model.joiner.output_linear.get_bias(),
-                decoder_input[:, 1:],
-                boundary,
+                outputs.simple_am,
+                outputs.simple_lm,
+                outputs.am,
+                outputs.lm,
+                output.get_weight(),
+                output.get_bias(),
+                outputs.symbols,
+                outputs.boundary,
                 termination_symbol=BLANK,
                 s_range=config.prune_range,
                 bounds=config.prune_bounds,
@@ -117,14 +126,34 @@ class Objective:
                 lm_only_scale=config.lm_scale,
                 am_only_scale=config.am_scale,
                 delay_penalty=config.delay_penalty if config.warmup(step) >= 2 else 0.0,
+                expect_pruned_grad=config.pruned_loss_scale(step) > 0,
             )
-            ctc = self._ctc_losses(encoder_out, decoder_input[:, 1:], examples.tokens, frames)
+            ctc = self._ctc_losses(outputs, examples)
         total = (
             config.simple_loss_scale * lattice.simple
             + config.pruned_loss_scale(step) * lattice.pruned
             + config.ctc_loss_scale * ctc
         )
         return UtteranceLosses(torch.stack([total, lattice.simple, lattice.pruned, ctc]), lattice)
+
+    def run_model(self, examples: Examples, step: int | None) -> ModelOutputs:
+        model, batch = self.model, examples.batch
+        decoder_input, boundary = self._targets(examples.tokens, self._frames(examples))
+        with self._autocast():
+            encoder_out, _ = model.encoder(batch.features.to(self.device), batch.lengths, self.config.warmup(step))
+            decoder_out = model.decoder(decoder_input)
+            return ModelOutputs(
+                model.simple_am_proj(encoder_out),
+                model.simple_lm_proj(decoder_out),
+                model.joiner.encoder_proj(encoder_out),
+                model.joiner.decoder_proj(decoder_out),
+                model.ctc_output(encoder_out) if model.ctc_output and self.config.ctc_loss_scale else None,
+                decoder_input[:, 1:],
+                boundary,
+            )
+
+    def _frames(self, examples: Examples) -> Tensor:
+        return encoder_frames(examples.batch.lengths, self.model.config.subsampling_factor)
 
     def _autocast(self) -> torch.autocast:
         dtype = AUTOCAST_TYPES.get(self.precision)
@@ -138,12 +167,12 @@ class Objective:
         boundary[:, 3] = frames
         return pad_sequence(rows, batch_first=True, padding_value=BLANK).to(self.device), boundary.to(self.device)
 
-    def _ctc_losses(self, encoder_out: Tensor, symbols: Tensor, tokens: list[list[int]], frames: Tensor) -> Tensor:
+    def _ctc_losses(self, outputs: ModelOutputs, examples: Examples) -> Tensor:
         """(N,) CTC losses. An utterance with too few frames, which screening has named, has no CTC term."""
-        if self.model.ctc_output is None or self.config.ctc_loss_scale == 0:
-            return torch.zeros(len(tokens), device=self.device)
-        log_probs = self.model.ctc_output(encoder_out).float().log_softmax(dim=-1).transpose(0, 1)
-        lengths = torch.tensor([len(row) for row in tokens])
-        ctc = losses.ctc_loss(log_probs, symbols, frames, lengths, blank=BLANK, reduction="none")
-        too_few_frames = torch.tensor([ctc_frames_needed(row) for row in tokens]) > frames
+        if outputs.ctc_logits is None:
+            return torch.zeros(len(examples), device=self.device)
+        log_probs = outputs.ctc_logits.float().log_softmax(dim=-1).transpose(0, 1)
+        frames, lengths = self._frames(examples), torch.tensor([len(row) for row in examples.tokens])
+        ctc = losses.ctc_loss(log_probs, outputs.symbols, frames, lengths, blank=BLANK, reduction="none")
+        too_few_frames = torch.tensor([ctc_frames_needed(row) for row in examples.tokens]) > frames
         return ctc.masked_fill(too_few_frames.to(self.device), 0.0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +17,17 @@ from icefall_stable.model.config import encoder_frames
 from icefall_stable.training.objective import Examples, Objective
 from icefall_stable.training.screening import MAX_FEATURE
 
-_BAND_STYLES = (("tab:blue", "-"), ("tab:orange", "--"), ("tab:green", ":"))
+# Lines that coincide stay visible when each has its own dashes.
+LINE_STYLES: list[dict[str, Any]] = [
+    {"color": f"C{number}", "linestyle": dashes} for number, dashes in enumerate(("-", "--", ":", "-.", "--"))
+]
 _MAX_UTTERANCES = 4
+
+
+def new_figure(rows: int, columns: int, height: float = 3.6) -> tuple[Figure, Any]:
+    """A figure that needs no display, and its (rows, columns) axes."""
+    figure = Figure(figsize=(min(13, 9 * columns), height * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -40,10 +50,10 @@ def draw_lattice(axes: Axes, occupancy: Tensor, bands: Mapping[str, tuple[Tensor
     shades = colormaps["Greys"].with_extremes(bad="mistyrose")
     axes.imshow(occupancy.sqrt().numpy(), origin="lower", aspect="auto", cmap=shades, vmin=0, vmax=1)
     edges = np.arange(occupancy.shape[1] + 1) - 0.5
-    for (name, (begin, width)), (color, style) in zip(bands.items(), _BAND_STYLES, strict=False):
+    for (name, (begin, width)), style in zip(bands.items(), LINE_STYLES, strict=False):
         bottom = begin.numpy() - 0.5
         top = np.minimum(bottom + width, occupancy.shape[0] - 0.5)
-        axes.stairs(top, edges, baseline=bottom, color=color, linestyle=style, linewidth=1.6, label=name)
+        axes.stairs(top, edges, baseline=bottom, linewidth=1.8, label=name, **style)
     shading = "darker: likelier" if occupancy.isfinite().all() else "pink: not finite"
     axes.set(xlabel=f"encoder frame ({shading})", ylabel="tokens emitted")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
@@ -60,8 +70,8 @@ def node_occupancy(px_grad: Tensor, py_grad: Tensor, tokens: int, frames: int) -
 def draw_utterances(objective: Objective, examples: Examples, cut_ids: Sequence[str], path: Path) -> list[str]:
     """A row for each of the first few `cut_ids`, which are returned."""
     shown = list(cut_ids[:_MAX_UTTERANCES])
-    figure = Figure(figsize=(13, 3.4 * len(shown)), layout="constrained")
-    for cut_id, (left, right) in zip(shown, figure.subplots(len(shown), 2, squeeze=False), strict=True):
+    figure, panels = new_figure(len(shown), 2)
+    for cut_id, (left, right) in zip(shown, panels, strict=True):
         one = examples.select([examples.cut_ids.index(cut_id)])
         left.set_title(cut_id[:60], parse_math=False)
         right.set_title(one.batch.texts[0][:60], parse_math=False)

@@ -22,14 +22,6 @@ logger = logging.getLogger(__name__)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Interrupted(Exception):
-    """The run has saved and stopped because of a signal."""
-
-    def __init__(self, signal_number: int, message: str) -> None:
-        super().__init__(signal_number, message)
-        self.exit_status, self.message = 128 + signal_number, message
-
-
 class StopSignal:
     """Notes SIGTERM or Ctrl-C, so that the step under way can finish and be saved."""
 

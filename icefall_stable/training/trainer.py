@@ -10,7 +10,7 @@ from icefall_stable import losses
 from icefall_stable.data.batch import Batch
 from icefall_stable.data.loader import TrainLoader, eval_batches
 from icefall_stable.data.prepared import PreparedData
-from icefall_stable.errors import UserError
+from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.model.checkpoint import model_contents
 from icefall_stable.model.scales import log_scales
 from icefall_stable.model.speed import compile_layers
@@ -22,7 +22,7 @@ from icefall_stable.training.guard import Action, Decision
 from icefall_stable.training.incidents import Incident
 from icefall_stable.training.objective import Examples
 from icefall_stable.training.plan import store_flags
-from icefall_stable.training.process import Interrupted, StopSignal
+from icefall_stable.training.process import StopSignal
 from icefall_stable.training.ranks import RankLost, Ranks
 from icefall_stable.training.reporter import Reporter
 from icefall_stable.training.state import Snapshots
@@ -38,6 +38,8 @@ _MAX_FAILED_SAVES = 3
 
 class TrainingStopped(UserError):
     """The guard has given up. The message has the diagnosis and names a usable checkpoint."""
+
+    exit_status = 3
 
 
 class Trainer:
