@@ -4,10 +4,12 @@ import argparse
 
 from icefall_stable.cli.flags import add_flags, config_from_flags
 from icefall_stable.decoding.export import ExportConfig, export
+from icefall_stable.decoding.trained import bpe_model_beside
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, ExportConfig)
+    parser.add_argument("--tokens", dest="bpe_model", type=bpe_model_beside, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -12,7 +12,13 @@ from icefall_stable.cli.flags import add_flags, config_from_flags
 from icefall_stable.console import track
 from icefall_stable.decoding.search_config import METHODS, SearchConfig
 from icefall_stable.decoding.segments import SegmentConfig
-from icefall_stable.decoding.trained import BPE_MODEL_HELP, CHECKPOINT_HELP, DEVICE_HELP, choose_source
+from icefall_stable.decoding.trained import (
+    BPE_MODEL_HELP,
+    CHECKPOINT_HELP,
+    DEVICE_HELP,
+    bpe_model_beside,
+    choose_source,
+)
 from icefall_stable.decoding.transcriber import Transcriber
 from icefall_stable.decoding.transcript import Failure, Transcript
 from icefall_stable.errors import UserError
@@ -34,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out-dir", type=Path, metavar="PATH", help="write a file for each recording here instead")
     for config_class in (CheckpointChoice, SearchConfig, SegmentConfig):
         add_flags(parser, config_class)
-    parser.add_argument("--method", dest="decoding_method", choices=METHODS, help=argparse.SUPPRESS)  # icefall's name
+    # The names that icefall's pretrained.py uses.
+    parser.add_argument("--method", dest="decoding_method", choices=METHODS, help=argparse.SUPPRESS)
+    parser.add_argument("--tokens", dest="bpe_model", type=bpe_model_beside, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from icefall_stable.console import log_to_file, track
 from icefall_stable.data.config import DataConfig
+from icefall_stable.data.records import printable
 from icefall_stable.data.text import normalize_text
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.reports import write_reports
@@ -52,7 +53,8 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None
 
     data = PreparedData(config.data)
     splits = _chosen_splits(config.splits, data)
-    trained = load_trained(choose_source(config.checkpoint, config.checkpoints), config.data.bpe_model, config.device)
+    source = choose_source(config.checkpoint, config.checkpoints)
+    trained = load_trained(source, config.data.bpe_model, config.device, data)
     _check_sizes(trained, expected_sizes or {})
     recognizer = Recognizer(trained.model, config.search, trained.rnnt_type, config.data.batch_seconds)
     folder = config.checkpoints.exp_dir / config.search.decoding_method
@@ -133,10 +135,9 @@ def _pieces(features: Tensor) -> list[Tensor]:
 
 def _warn(split: str, names: Sequence[str], problem: str) -> None:
     if names:
+        shown = printable(", ".join(names[:_NAMED_IN_LOG]))
         more = f", and {len(names) - _NAMED_IN_LOG} more" if len(names) > _NAMED_IN_LOG else ""
-        logger.warning(
-            "%s: %d utterance(s) %s: %s%s", split, len(names), problem, ", ".join(names[:_NAMED_IN_LOG]), more
-        )
+        logger.warning("%s: %d utterance(s) %s: %s%s", split, len(names), problem, shown, more)
 
 
 def _chosen_splits(names: str | None, data: "PreparedData") -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import kaldialign
 
+from icefall_stable.data.records import printable
 from icefall_stable.decoding.scoring import CONFIDENCE, Result, Score
 from icefall_stable.files import write_json, write_text
 
@@ -43,8 +44,8 @@ def _lines(lines: Iterable[str]) -> str:
 
 def _recogs(score: Score) -> Iterator[str]:
     for result in score.results:
-        yield f"{result.cut_id}:\tref={result.reference.split()}"
-        yield f"{result.cut_id}:\thyp={result.hypothesis.split()}"
+        yield f"{printable(result.cut_id)}:\tref={result.reference.split()}"
+        yield f"{printable(result.cut_id)}:\thyp={result.hypothesis.split()}"
 
 
 def _errs(score: Score) -> Iterator[str]:
@@ -63,7 +64,7 @@ def _errs(score: Score) -> Iterator[str]:
     )
     yield "\nPER-UTT DETAILS: corr or (ref->hyp)"
     for result, alignment in zip(score.results, alignments, strict=True):
-        yield f"{result.cut_id}:\t{' '.join(_marked_words(alignment))}"
+        yield f"{printable(result.cut_id)}:\t{' '.join(_marked_words(alignment))}"
     for title, counts in [
         ("SUBSTITUTIONS: count ref -> hyp", substitutions),
         ("DELETIONS: count ref", deletions),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,17 @@ from icefall_stable.options import check_options, option
 
 FRAMES_PER_SECOND = 100
 
-# Loudness is a natural logarithm of power, so 1 is 4.3 dB. Lengths are in feature frames.
-_SPEECH_BINS = slice(5, 60)  # about 150 to 4,000 Hz: clear of mains hum, and present in telephone speech
+# Loudness is the natural logarithm of power, so 1 is 4.3 dB. Lengths are in feature frames.
+_HUM_BINS = 3  # below about 100 Hz
 _SMOOTHING = 11
 _NEIGHBOURHOOD = 150  # quiet is judged against this much on each side, since speakers and rooms change
-_QUIET_FRACTION = 0.25  # of the way from the neighbourhood's quietest to its loudest
+_QUIET_FRACTION = 0.55  # of the way from the neighbourhood's quietest to its loudest; breaths stay below it
 _MAX_RANGE = 10.0  # digital silence must not make room noise look loud
-_STEADY_RANGE = 1.0  # speech always varies more than this; silence and steady noise do not
-_MARGIN = 30  # quiet kept on each side of speech when a pause is longer than both
+_STEADY_RANGE = 1.0  # speech always varies by more than this; silence and steady noise do not
+_SYLLABLE_RISE = 2.3  # a peak that rises this far within a pause may be soft speech
+_TAIL, _LEAD = 25, 35  # quiet kept after and before speech, about what training utterances have
+_MIN_GAP = 20
+_SNAP = 4  # a cut may move this far to a quieter frame
 _LOOKAHEAD = 3000
 
 
@@ -29,28 +33,23 @@ class SegmentConfig:
     """Long recordings."""
 
     max_segment: float = option(15.0, "recordings of more seconds than this are cut up", minimum=1, maximum=120)
-    min_pause: float = option(0.3, "they are cut at every pause of this many seconds", minimum=0.05, maximum=10)
+    min_pause: float = option(0.5, "they are cut at every pause of this many seconds", minimum=0.05, maximum=10)
 
     def __post_init__(self) -> None:
         check_options(self)
 
 
 class Segment(NamedTuple):
+    """A `silent` one holds nothing like speech. Models that never heard such audio would invent words for it."""
+
     start: int  # feature frame
     features: Tensor  # (T0, 80)
+    silent: bool
 
 
 def loudness(features: Tensor) -> Tensor:
     """(T0, 80) log-mel energies to (T0,)."""
-    return features[:, _SPEECH_BINS].mean(dim=1)
-
-
-def is_silent(features: Tensor) -> bool:
-    """True for digital silence and steady noise, in which models that never heard any would invent words."""
-    if not len(features):
-        return True
-    level = _smoothed_loudness(features)
-    return bool(level.max() - level.min() < _STEADY_RANGE)
+    return features[:, _HUM_BINS:].logsumexp(dim=1)
 
 
 def split_at_pauses(blocks: Iterable[Tensor], config: SegmentConfig) -> Iterator[Segment]:
@@ -60,57 +59,70 @@ def split_at_pauses(blocks: Iterable[Tensor], config: SegmentConfig) -> Iterator
     """
     max_frames, min_pause = round(config.max_segment * FRAMES_PER_SECOND), round(config.min_pause * FRAMES_PER_SECOND)
     start, held = 0, torch.empty(0)
-    for block in blocks:
-        for part in block.split(_LOOKAHEAD):
-            held = torch.cat([held, part])
-            if len(held) > 2 * max_frames + _LOOKAHEAD:
-                # Cuts near the end are judged again once more of the recording is known.
-                settled = [cut for cut in _cuts(held, max_frames, min_pause) if cut < len(held) - 2 * _NEIGHBOURHOOD]
-                yield from _pieces(held[: settled[-1]], settled[:-1], start)
-                start, held = start + settled[-1], held[settled[-1] :]
-    if len(held):
-        yield from _pieces(held, _cuts(held, max_frames, min_pause) if start + len(held) > max_frames else [], start)
+    for part in (part for block in blocks for part in block.split(_LOOKAHEAD)):
+        held = torch.cat([held, part])
+        if len(held) > 2 * max_frames + _LOOKAHEAD:
+            # The last segments are cut again once more of the recording is known.
+            horizon = start + len(held) - max_frames - 2 * _NEIGHBOURHOOD
+            segments = list(_segments(held, start, max_frames, min_pause))
+            yield from (segment for segment in segments if segment.start < horizon)
+            rest = next(segment.start for segment in segments if segment.start >= horizon)
+            start, held = rest, held[rest - start :]
+    if start + len(held) > max_frames:
+        yield from _segments(held, start, max_frames, min_pause)
+    elif len(held):
+        yield Segment(0, held, _is_steady(_level(held)))
 
 
-def _pieces(features: Tensor, cuts: list[int], start: int) -> Iterator[Segment]:
-    for begin, piece in zip([0, *cuts], features.tensor_split(cuts), strict=True):
-        yield Segment(start + begin, piece)
-
-
-def _cuts(features: Tensor, max_frames: int, min_pause: int) -> list[int]:
-    level = _smoothed_loudness(features)
+def _segments(features: Tensor, start: int, max_frames: int, min_pause: int) -> Iterator[Segment]:
+    level = _level(features)
+    quiet = _quiet(level)
     cuts = [0]
-    for cut in [*_pause_cuts(level, min_pause), len(level)]:
-        while cut - cuts[-1] > max_frames:
-            # The quietest moment that leaves no scrap on either side.
+    for cut in [*_pause_cuts(level, quiet, min_pause), len(level)]:
+        while cut - cuts[-1] > max_frames:  # leave no scrap on either side
             first, last = cuts[-1] + max_frames // 3, min(cuts[-1] + max_frames, cut - max_frames // 3)
-            cuts.append(first + int(level[first : last + 1].argmin()))
-        cuts.append(cut)
-    return cuts[1:-1]
+            cuts.append(_quietest(level, first, last))
+        if cut > cuts[-1]:
+            cuts.append(cut)
+    for begin, end in pairwise(cuts):
+        own = level[begin:end]
+        silent = _is_steady(own) or (bool(quiet[begin:end].all()) and _highest_peak(own) < _SYLLABLE_RISE)
+        yield Segment(start + begin, features[begin:end], silent)
 
 
-def _pause_cuts(level: Tensor, min_pause: int) -> Iterator[int]:
-    """The middle of each short pause. A long one becomes a segment of its own."""
-    for begin, end in _pauses(level):
-        if end - begin > 3 * _MARGIN and end - begin >= min_pause:
-            yield from [begin + _MARGIN] if begin else []
-            yield from [end - _MARGIN] if end < len(level) else []
-        elif end - begin >= min_pause and begin and end < len(level):
-            yield (begin + end) // 2
+def _pause_cuts(level: Tensor, quiet: Tensor, min_pause: int) -> Iterator[int]:
+    """One cut in a short pause. A long one gets two, and its middle becomes a segment of its own."""
+    for begin, end in np.flatnonzero(np.diff(quiet.numpy(), prepend=False, append=False)).reshape(-1, 2).tolist():
+        after_speech, before_speech = begin > 0, end < len(level)
+        if end - begin >= max(min_pause, _TAIL + _MIN_GAP + _LEAD):
+            yield from [begin + _TAIL] * after_speech + [end - _LEAD] * before_speech
+        elif end - begin >= min_pause and after_speech and before_speech:
+            cut = begin + (end - begin) * _TAIL // (_TAIL + _LEAD)
+            yield _quietest(level, max(begin, cut - _SNAP), min(end - 1, cut + _SNAP))
 
 
-def _pauses(level: Tensor) -> list[list[int]]:
-    """[begin, end) of each run of quiet frames."""
-    loudest, quietest = _running_max(level), -_running_max(-level)
-    quietest = torch.maximum(quietest, loudest - _MAX_RANGE)
-    quiet = level < quietest + (_QUIET_FRACTION * (loudest - quietest)).clamp(min=_STEADY_RANGE)
-    return np.flatnonzero(np.diff(quiet.numpy(), prepend=False, append=False)).reshape(-1, 2).tolist()
+def _level(features: Tensor) -> Tensor:
+    """Loudness, smoothed."""
+    level = F.pad(loudness(features)[None], (_SMOOTHING // 2, _SMOOTHING // 2), mode="replicate")
+    return F.avg_pool1d(level, _SMOOTHING, stride=1)[0]
 
 
-def _smoothed_loudness(features: Tensor) -> Tensor:
-    level = loudness(features)[None]
-    return F.avg_pool1d(level, _SMOOTHING, stride=1, padding=_SMOOTHING // 2, count_include_pad=False)[0]
+def _quiet(level: Tensor) -> Tensor:
+    """Which frames are much quieter than the speech around them, or lie in steady sound."""
+    extremes = F.max_pool1d(torch.stack([level, -level]), 2 * _NEIGHBOURHOOD + 1, stride=1, padding=_NEIGHBOURHOOD)
+    loudest, quietest = extremes[0], torch.maximum(-extremes[1], extremes[0] - _MAX_RANGE)
+    return level < quietest + (_QUIET_FRACTION * (loudest - quietest)).clamp(min=_STEADY_RANGE)
 
 
-def _running_max(level: Tensor) -> Tensor:
-    return F.max_pool1d(level[None], 2 * _NEIGHBOURHOOD + 1, stride=1, padding=_NEIGHBOURHOOD)[0]
+def _quietest(level: Tensor, first: int, last: int) -> int:
+    return first + int(level[first : last + 1].argmin())
+
+
+def _is_steady(level: Tensor) -> bool:
+    return bool(level.max() - level.min() < _STEADY_RANGE)
+
+
+def _highest_peak(level: Tensor) -> float:
+    """How far any frame stands above the quietest ones on both its sides."""
+    before, after = level.cummin(0).values, level.flip(0).cummin(0).values.flip(0)
+    return float((level - torch.maximum(before, after)).max())

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,6 +12,9 @@ from icefall_stable.errors import UserError
 from icefall_stable.model.averaging import CheckpointChoice, load_averaged
 from icefall_stable.model.checkpoint import model_from_checkpoint, read_checkpoint, tokenizer_bytes
 from icefall_stable.model.transducer import Transducer
+
+if TYPE_CHECKING:
+    from icefall_stable.data.prepared import PreparedData
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +40,13 @@ class TrainedModel:
         return {"name": self.name, "sources": sources, "used_running_average": self.used_running_average}
 
 
-def load_trained(source: Path | CheckpointChoice, bpe_model: Path | None = None, device: str = "cpu") -> TrainedModel:
+def load_trained(
+    source: Path | CheckpointChoice,
+    bpe_model: Path | None = None,
+    device: str = "cpu",
+    data: "PreparedData | None" = None,
+) -> TrainedModel:
+    """The tokenizer is the first there is of: the checkpoint's, `bpe_model`, one beside the checkpoint, `data`'s."""
     target = _resolve_device(device)
     if isinstance(source, CheckpointChoice):
         averaged = load_averaged(source)
@@ -46,7 +55,7 @@ def load_trained(source: Path | CheckpointChoice, bpe_model: Path | None = None,
     else:
         contents = read_checkpoint(source)
         model, name, sources, running = model_from_checkpoint(contents), source.stem, (source,), False
-    tokenizer = _find_tokenizer(tokenizer_bytes(contents), bpe_model, sources[-1])
+    tokenizer = _find_tokenizer(tokenizer_bytes(contents), bpe_model, sources[-1], data)
     if tokenizer.vocab_size != model.config.vocab_size:
         raise UserError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but {sources[-1]} was trained with "
@@ -67,17 +76,27 @@ def choose_source(checkpoint: Path | None, choice: CheckpointChoice) -> Path | C
     return checkpoint
 
 
-def _find_tokenizer(stored: bytes | None, bpe_model: Path | None, checkpoint: Path) -> Tokenizer:
+def bpe_model_beside(tokens_txt: str) -> Path:
+    """For icefall's --tokens flag: its `lang` folders hold both files."""
+    return Path(tokens_txt).parent / "bpe.model"
+
+
+def _find_tokenizer(
+    stored: bytes | None, bpe_model: Path | None, checkpoint: Path, data: "PreparedData | None"
+) -> Tokenizer:
     if stored is not None:
         if bpe_model is not None and Tokenizer.from_file(bpe_model).to_bytes() != stored:
             logger.warning("%s is not the tokenizer that %s was trained with; using its own.", bpe_model, checkpoint)
         return Tokenizer(stored)
-    if bpe_model is None:
-        bpe_model = checkpoint.with_name("bpe.model")
-        if not bpe_model.is_file():
-            raise UserError(f"{checkpoint} holds no tokenizer. Give the one that it was trained with as --bpe-model.")
-        logger.info("Using the tokenizer %s", bpe_model)
-    return Tokenizer.from_file(bpe_model)
+    if bpe_model is not None:
+        return Tokenizer.from_file(bpe_model)
+    if (beside := checkpoint.with_name("bpe.model")).is_file():
+        logger.info("Using the tokenizer %s", beside)
+        return Tokenizer.from_file(beside)
+    if data is None:
+        raise UserError(f"{checkpoint} holds no tokenizer. Give the one that it was trained with as --bpe-model.")
+    logger.warning("%s holds no tokenizer; using the prepared data's. If that is wrong, give --bpe-model.", checkpoint)
+    return data.tokenizer
 
 
 def _resolve_device(name: str) -> torch.device:

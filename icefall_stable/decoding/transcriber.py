@@ -1,5 +1,6 @@
 """Audio files or samples to transcripts, in bounded memory whatever their length."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,14 +12,17 @@ import numpy as np
 from torch import Tensor
 
 from icefall_stable.data.audio import SAMPLE_RATE, AudioError
+from icefall_stable.data.records import printable
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.recordings import array_samples, file_samples, find_recordings, stream_features
 from icefall_stable.decoding.search_config import SearchConfig
-from icefall_stable.decoding.segments import FRAMES_PER_SECOND, Segment, SegmentConfig, is_silent, split_at_pauses
+from icefall_stable.decoding.segments import FRAMES_PER_SECOND, Segment, SegmentConfig, split_at_pauses
 from icefall_stable.decoding.trained import load_trained
 from icefall_stable.decoding.transcript import Failure, Transcript, Word, timed_words
 from icefall_stable.errors import UserError
 from icefall_stable.model.averaging import CheckpointChoice
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -96,6 +100,8 @@ class Transcriber:
                     pool, pooled_frames = [], 0
                     while waiting:
                         yield waiting.popleft().result()
+                    if (seconds := recording.frames // FRAMES_PER_SECOND) >= _POOL_SECONDS:
+                        logger.info("%s: %d minutes done", printable(recording.path or "The audio"), seconds // 60)
             waiting.append(recording)
         self._decode(pool)
         yield from (recording.result() for recording in waiting)
@@ -106,7 +112,7 @@ class Transcriber:
             features = stream_features(samples, recording.path or "The audio")
             for segment in split_at_pauses(features, self._segment_config):
                 recording.frames += len(segment.features)
-                if is_silent(segment.features):
+                if segment.silent:
                     recording.silent_frames += len(segment.features)
                 else:
                     yield segment

@@ -22,7 +22,7 @@ _CUE_GAP_SECONDS = 0.6
 
 @dataclass(frozen=True)
 class Word:
-    """Times are in seconds from the start of the recording. `confidence` is the product of its tokens' probabilities."""
+    """Times are seconds into the recording. `confidence` is the product of its tokens' probabilities."""
 
     text: str
     start: float

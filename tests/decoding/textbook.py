@@ -114,7 +114,7 @@ def beam_search_one(model, am, config):
     finished, lm = {start(model): 0.0}, {}
     for frame in am.split(1) if len(am) else []:
         opened, finished, scored = finished, {}, {}
-        while True:
+        for _ in range(100 * width):  # random models can keep blank unlikely for ever
             sequence = max(opened, key=opened.get)
             score, context = opened.pop(sequence), sequence[-size:]
             if context not in lm:
@@ -130,8 +130,8 @@ def beam_search_one(model, am, config):
                     add(opened, (*sequence, symbol), score + log_prob)
             ranked = sorted(finished.items(), key=lambda item: -item[1])
             if len(ranked) >= width and ranked[width - 1][1] > max(opened.values()):
-                finished = dict(ranked[:width])
                 break
+        finished = dict(ranked[:width])
     return best_per_token(model, finished)
 
 

@@ -1,0 +1,53 @@
+import math
+
+import pytest
+
+from icefall_stable.decoding.reports import write_reports
+from icefall_stable.decoding.scoring import Result, bootstrap_interval, score_results
+
+RESULTS = [
+    Result("b", "THE CAT SAT ON IT'S MAT", "THE BAT ON IT'S MAT NOW"),
+    Result("a", "A * B", "A B"),
+    Result("c", "", "UM"),
+]
+
+
+def test_rates_are_pooled_over_utterances():
+    score = score_results(RESULTS)
+    assert (score.cut_ids, score.word_errors, score.word_counts) == (("a", "b", "c"), (1, 3, 1), (3, 6, 0))
+    assert score.wer == pytest.approx(100 * 5 / 9)
+
+
+def test_characters_are_counted_without_spaces():
+    score = score_results([Result("a", "größe haus tür", "grosse haustür")])
+    assert (score.char_errors, score.char_counts) == ((3,), (12,))
+
+
+def test_nothing_to_score():
+    assert score_results([]).wer_interval == (0, 0)
+    assert score_results([Result("a", "", "")]).wer == 0
+    assert score_results([Result("a", "", "UM")]).wer == 100
+
+
+def test_the_interval_is_the_binomial_one_for_independent_words():
+    half_width = 100 * 1.96 * math.sqrt(0.2 * 0.8 / 1000)
+    interval = bootstrap_interval([1] * 200 + [0] * 800, [1] * 1000)
+    assert interval == pytest.approx((20 - half_width, 20 + half_width), abs=0.25)
+    # Words that are wrong together say no more than their utterance does.
+    assert bootstrap_interval([10] * 200 + [0] * 800, [10] * 1000) == pytest.approx(interval)
+
+
+def test_icefalls_files(tmp_path):
+    write_reports(tmp_path, "x", "beam_size_4", score_results(RESULTS), {})
+    assert (tmp_path / "wer-summary-x.txt").read_text() == "settings\tWER\nbeam_size_4\t55.56\n"
+    recogs = (tmp_path / "recogs-x.txt").read_text().splitlines()
+    assert recogs[:2] + recogs[4:] == ["a:\tref=['A', '*', 'B']", "a:\thyp=['A', 'B']", "c:\tref=[]", "c:\thyp=['UM']"]
+    head, details, substitutions, deletions, insertions, words = (tmp_path / "errs-x.txt").read_text().split("\n\n")
+    assert (
+        head == "%WER = 55.56\nErrors: 2 insertions, 2 deletions, 1 substitutions, over 9 reference words (6 correct)"
+    )
+    assert details.splitlines()[2:] == ["b:\tTHE (CAT SAT->BAT) ON IT'S MAT (*->NOW)", "c:\t(*->UM)"]
+    assert substitutions.endswith("AT -> BAT")
+    assert "\n1   *\n" in deletions
+    assert insertions.splitlines()[1:] == ["1   NOW", "1   UM"]
+    assert {"BAT   0 1 0 1", "CAT   0 1 1 0", "THE   1 0 1 1"} <= set(words.splitlines())
