@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from icefall_stable.data.manifest import write_jsonl
+from icefall_stable.data.config import DataConfig
+from icefall_stable.data.loader import eval_batches
+from icefall_stable.data.manifest import read_jsonl, write_jsonl
 from icefall_stable.data.preparation.vocabulary import train_tokenizer
+from icefall_stable.data.prepared import PreparedData
 from icefall_stable.files import write_json
 
 WORDS = ("ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX")
@@ -88,3 +91,20 @@ def _cut(cut_id, text, frames, storage, key):
     stored |= {"sampling_rate": 16000, "storage_type": "numpy_files", "storage_path": str(storage), "storage_key": key}
     supervision = {"id": cut_id, "recording_id": cut_id, **span, "channel": 0, "text": text}
     return {"id": cut_id, **span, "channel": 0, "supervisions": [supervision], "features": stored, "type": "MonoCut"}
+
+
+def read_split(data_dir, split):
+    """The cuts of a prepared split, by id."""
+    return {cut["id"]: cut for path in data_dir.glob(f"fbank/*cuts_{split}.jsonl.gz") for cut in read_jsonl(path)}
+
+
+def load_split(data_dir, split, **options):
+    """The features of a prepared split by id, and its rejected cuts."""
+    config = DataConfig(data_dir=data_dir, num_workers=0, **options)
+    batches = list(eval_batches(PreparedData(config), split, config))
+    features = {
+        cut_id: matrix[:length]
+        for batch in batches
+        for cut_id, matrix, length in zip(batch.cut_ids, batch.features, batch.lengths, strict=True)
+    }
+    return features, [rejected for batch in batches for rejected in batch.rejected]

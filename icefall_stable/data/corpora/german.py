@@ -1,13 +1,14 @@
 """German corpora: kerstin (Rhasspy, CC0), Multilingual LibriSpeech (CC BY 4.0) and Common Voice (Mozilla, CC0)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
 from icefall_stable.data.preparation.config import Corpus
 from icefall_stable.data.records import Problem, Record, Utterance
 from icefall_stable.data.sources.paths import find_audio
+from icefall_stable.data.sources.table import read_table
 from icefall_stable.data.sources.text_files import read_text_lines
 from icefall_stable.errors import UserError
 from icefall_stable.options import check_options, option
@@ -32,7 +33,7 @@ class GermanConfig:
         "kerstin: 1.8 h of one voice, 100 tokens by default; mls (1,966 h) and commonvoice: 500 tokens by default",
         choices=("kerstin", "mls", "commonvoice"),
     )
-    download: DownloadConfig = DownloadConfig()
+    download: DownloadConfig = field(default_factory=DownloadConfig)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -95,19 +96,8 @@ def _find_common_voice(dl_dir: Path) -> Path:
 
 
 def _read_common_voice(folder: Path) -> Iterator[Record]:
-    """Needs only the three columns that every release has."""
+    """Needs only client_id, path and sentence, which every release has. A missing split is held out later."""
     for split in _SPLITS:
-        path = folder / f"{split}.tsv"
-        if not path.is_file():
-            continue  # the pipeline says that it holds out speakers instead
-        rows = _fields(path, "\t")
-        header = next(rows, ("", []))[1]
-        if missing := {"client_id", "path", "sentence"} - set(header):
-            raise UserError(f"{path} lacks the column {', '.join(sorted(missing))}. Unpack the release again.")
-        for place, fields in rows:
-            row = dict(zip(header, fields, strict=False))
-            if row.get("path") and "sentence" in row:
-                audio = find_audio(folder / "clips", row["path"])
-                yield Utterance(Path(audio).stem, audio, row["sentence"], row.get("client_id"), split)
-            else:
-                yield Problem(place, "bad-record", f"it has only {len(fields)} of {len(header)} columns")
+        if (path := folder / f"{split}.tsv").is_file():
+            for record in read_table(path, folder / "clips"):
+                yield replace(record, split=split) if isinstance(record, Utterance) else record

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
@@ -25,7 +25,7 @@ _MUSAN = Archive(f"{_OPENSLR}/17", "musan.tar.gz", "musan", "musan")
 class LibriSpeechConfig:
     """LibriSpeech."""
 
-    download: DownloadConfig = DownloadConfig()
+    download: DownloadConfig = field(default_factory=DownloadConfig)
     full_libri: bool | None = option(
         None, "true for 960 h, false for 100 h (default: the parts in --dl-dir, or 960 h if it has none)"
     )
@@ -69,10 +69,11 @@ def _choose_parts(config: LibriSpeechConfig, root: Path) -> list[str]:
     """The parts to prepare. Where the training audio is on the disk already, nothing is downloaded."""
     found = [part for part in (*LIBRISPEECH_TRAIN, *_HELD_OUT, *LIBRISPEECH_MINI) if _is_there(root / part)]
     large = [part for part in LIBRISPEECH_TRAIN if part in found]
+    pending = [part for part in LIBRISPEECH_TRAIN if part not in found and any(root.parent.glob(f"{part}.tar.gz*"))]
     unchosen = config.full_libri is None and not config.mini_libri
     if config.mini_libri or (unchosen and not large and LIBRISPEECH_MINI[0] in found):
         train = [LIBRISPEECH_MINI[0]]
-    elif unchosen and large and not any(config.download.dl_dir.glob("train-*.tar.gz.part")):
+    elif unchosen and large and not pending:
         train = large
     else:
         train = list(LIBRISPEECH_TRAIN[:1] if config.full_libri is False else LIBRISPEECH_TRAIN)

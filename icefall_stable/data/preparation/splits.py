@@ -1,6 +1,7 @@
 """Holding out dev and test data where a corpus has none, and finding what splits have in common."""
 
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -28,7 +29,7 @@ class HoldOut:
             roles.add(role := split_role(entry["split"] or "train"))
             for key in _GROUPINGS if role == "train" else ():
                 if entry[key]:
-                    groups[key][fingerprint(entry[key])] += 1
+                    groups[key][_group(entry, key)] += 1
         self._splits: dict[int, str] = {}
         missing = [role for role in ("dev", "test") if role not in roles and share > 0]
         total = len(groups["id"])
@@ -49,7 +50,15 @@ class HoldOut:
 
     def split_of(self, entry: Entry) -> str:
         given = entry["split"] or "train"
-        return self._splits.get(fingerprint(entry[self.grouping]), given) if split_role(given) == "train" else given
+        return self._splits.get(_group(entry, self.grouping), given) if split_role(given) == "train" else given
+
+
+def _group(entry: Entry, key: str) -> int:
+    """The same for every spelling of a speaker's name or a sentence that differs only in case, form or spacing."""
+    value = entry[key] or ""
+    if key in ("speaker", "text"):
+        value = unicodedata.normalize("NFKC", value).lower().strip(" .")
+    return fingerprint(value)
 
 
 def _choose_grouping(groups: dict[str, Counter[int]], num_missing: int) -> str:
@@ -81,7 +90,7 @@ class Overlaps:
     def __init__(self, report_sentences: bool = True, report_speakers: bool = True) -> None:
         self._keys = ["digest", *["text"] * report_sentences, *["speaker"] * report_speakers]
         self._first_with_sound: dict[str, str] = {}
-        self._in_training: set[int] = set()
+        self._in_training: dict[str, set[int]] = {key: set() for key in self._keys}
         self._held_out: list[Entry] = []
         self._repeats: list[Problem] = []
 
@@ -90,7 +99,8 @@ class Overlaps:
         if first != entry["id"]:
             self._repeats.append(Problem(entry["id"], "duplicate-audio", f"{first} has the same audio", unusable=False))
         if split_role(split) == "train":
-            self._in_training.update(fingerprint(key, entry[key]) for key in self._keys if entry[key])
+            for key in filter(entry.get, self._keys):
+                self._in_training[key].add(_group(entry, key))
         else:
             self._held_out.append({key: entry[key] for key in ("id", *self._keys)} | {"split": split})
 
@@ -98,7 +108,7 @@ class Overlaps:
         yield from self._repeats
         for entry in self._held_out:
             names = {"digest": "audio", "text": "sentence", "speaker": f"speaker {entry.get('speaker')}"}
-            shared = [names[key] for key in self._keys if fingerprint(key, entry[key]) in self._in_training]
+            shared = [names[key] for key in self._keys if _group(entry, key) in self._in_training[key]]
             if shared:
                 detail = f"it is in {entry['split']}, and training has the same {' and the same '.join(shared)}"
                 yield Problem(entry["id"], "leakage", detail, unusable=False)

@@ -41,7 +41,7 @@ def _utterances(cut: Cut, folder: Path, split: str | None, as_stored: bool) -> I
         yield Problem(str(cut["id"]), "no-text", "the cut has no supervision")
     for supervision in supervisions:
         name = str(cut["id"] if len(supervisions) == 1 else supervision["id"])
-        start, duration = float(cut["start"] + supervision["start"]), float(supervision["duration"])
+        start, duration = float(cut["start"]) + float(supervision["start"]), float(supervision["duration"])
         if not isinstance(supervision.get("text"), str):
             yield Problem(name, "no-text", "its supervision has no text")
         elif not (0 <= start < 1e7 and 0 < duration < 1e7):

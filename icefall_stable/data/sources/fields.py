@@ -91,7 +91,7 @@ class RowReader:
                 str(text),
                 speaker=None if speaker.casefold() in _MISSING else speaker,
                 split=split_name(_name(values.get("split"))),
-                **_span(**times),
+                **_span(times),
             )
         except ValueError as error:
             return Problem(name or Path(audio).stem or place, "bad-record", f"{place}: {error}")
@@ -133,7 +133,7 @@ class _AmbiguousNumber(Exception):
 
 def split_name(text: str) -> str | None:
     """train, dev or test for their synonyms. A longer name, such as test-noisy, is kept; it becomes a file's name."""
-    name = "-".join(text.casefold().split())
+    name = "-".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
     if name in _MISSING:
         return None
     role = split_role(name)
@@ -143,13 +143,18 @@ def split_name(text: str) -> str | None:
 
 
 def _name(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     return "" if value is None else " ".join(unicodedata.normalize("NFC", str(value)).split())
 
 
-def _span(start: float | None = None, end: float | None = None, duration: float | None = None) -> dict[str, Any]:
+def _span(times: Mapping[str, float | None]) -> dict[str, Any]:
     """A duration with no start or end describes the whole file."""
+    start, end, duration = map(times.get, _TIMES)
     if start is None and end is None:
         return {"stated_duration": duration}
+    if ("start" in times and start is None) or ("end" in times and end is None and duration is None):
+        raise ValueError("it has only one of its start and its end; give both, or neither for the whole file")
     start = start or 0.0
     if end is not None and end <= start:
         raise ValueError(f"it ends at {end:g} s, which is not after its start at {start:g} s")

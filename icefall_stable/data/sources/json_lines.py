@@ -25,7 +25,7 @@ def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any] | Problem]]:
     lines = (
         (f"{path}, line {number}", line)
         for number, line in enumerate(map(str.strip, read_text_lines(path)), start=1)
-        if line and not line.startswith(("#", "//"))
+        if line and not line.startswith(("#", "//", "```"))
     )
     first = next(lines, None)
     if first and (first[1] == "{" or first[1].startswith("[")):

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import re
 import subprocess
 import unicodedata
 from collections.abc import Iterator
@@ -16,8 +17,6 @@ from icefall_stable.data.sources.text_files import read_text_lines
 from icefall_stable.data.workers import parallel_map, usable_cores
 from icefall_stable.errors import UserError
 from icefall_stable.files import atomic_path
-
-_COLUMNS = {field: (field, 1.0) for field in ("id", "audio", "text", "speaker", "start", "end", "duration", "split")}
 
 
 def read_kaldi(folder: Path, split: str | None, command_output_dir: Path | None) -> Iterator[Record]:
@@ -47,10 +46,15 @@ def read_kaldi(folder: Path, split: str | None, command_output_dir: Path | None)
             # Kaldi names each utterance as its own speaker where the speakers are not known.
             row["speaker"] = None if speakers.get(name) == name else speakers.get(name)
             if times:
-                row |= {"start": times[0], "end": None if times[1] in ("-1", "-1.0", "-1.00") else times[1]}
+                # An end of -1 is the end of the recording.
+                row |= (
+                    {"start": times[0]}
+                    if re.fullmatch(r"-1(\.0*)?", times[1])
+                    else {"start": times[0], "end": times[1]}
+                )
             else:
                 row["duration"] = durations.get(name)
-            yield reader.record(row, _COLUMNS, place)
+            yield reader.record(row, {field: (field, 1.0) for field in row}, place)
     yield from (Problem(name, "no-text", f"{folder / 'text'} has no line for it") for name in without_text)
     yield from repeats
 

@@ -1,5 +1,6 @@
 """Finding audio files, although they may have been converted, or copied from another system."""
 
+import functools
 import itertools
 import logging
 import os
@@ -56,12 +57,13 @@ def _raise(error: OSError) -> None:
     raise error
 
 
+def has_any_audio(folder: Path, names: Sequence[str]) -> bool:
+    return any(os.path.isfile(find_audio(folder, name.strip())) for name in names)  # noqa: PTH113
+
+
 def choose_audio_folder(folder: Path, names: Sequence[str], also: Sequence[Path] = ()) -> Path:
     """`folder`, unless none of the first `names` is there and they are in one of `also` or in just one subfolder."""
-
-    def has_any(place: Path) -> bool:
-        return any(os.path.isfile(find_audio(place, name.strip())) for name in names)  # noqa: PTH113
-
+    has_any = functools.partial(has_any_audio, names=names)
     if not names or has_any(folder):
         return folder
     subfolders = sorted(itertools.islice(filter(Path.is_dir, folder.iterdir()), _SUBFOLDERS_SEARCHED))

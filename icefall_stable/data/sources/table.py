@@ -3,7 +3,7 @@
 import contextlib
 import csv
 import itertools
-import os
+import logging
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,20 +12,23 @@ from pathlib import Path
 from icefall_stable.data.audio import AUDIO_SUFFIXES
 from icefall_stable.data.records import Problem, Record, Utterance
 from icefall_stable.data.sources.fields import Columns, RowReader, match_columns
-from icefall_stable.data.sources.paths import NAMES_TRIED, choose_audio_folder, find_audio
+from icefall_stable.data.sources.paths import NAMES_TRIED, choose_audio_folder, has_any_audio
 from icefall_stable.data.sources.text_files import read_text_lines
 from icefall_stable.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 DELIMITERS = "\t;|,"
 LINES_BEFORE_HEADER = 100
 LINES_IN_A_CELL = 50
 
+_TOTALS = ("total", "totals", "sum", "summe", "gesamt")
 _HEADER_REMEDY = "Add a header row with the columns audio and text, separated by commas, semicolons, tabs or |."
 
 Line = tuple[int, str]
 
 
-def read_table(path: Path) -> Iterator[Record]:
+def read_table(path: Path, audio_folder: Path | None = None) -> Iterator[Record]:
     lines = enumerate(read_text_lines(path), start=1)
     head = list(itertools.islice((line for line in lines if line[1].strip()), 1))
     head += itertools.islice(lines, LINES_BEFORE_HEADER)
@@ -33,12 +36,24 @@ def read_table(path: Path) -> Iterator[Record]:
     rows = _rows(itertools.chain(head[first_row:], lines), delimiter, len(header), columns["audio"][0])
     first_rows = list(itertools.islice(rows, NAMES_TRIED))
     names = [cells[columns["audio"][0]] for _, cells in first_rows if len(cells) > columns["audio"][0]]
-    reader = RowReader(choose_audio_folder(path.parent, names))
+    reader = RowReader(audio_folder or choose_audio_folder(path.parent, names))
     for number, cells in itertools.chain(first_rows, rows):
-        stripped = [cell.strip() for cell in cells]
-        is_comment = stripped[0].startswith("#") and not any(map(_looks_like_audio, stripped))
-        if any(stripped) and stripped[: len(header)] != header and not is_comment:
+        if (filled := _trimmed(cells)) in ([], header):
+            continue
+        if _is_remark(filled, columns):
+            logger.info("%s, line %d, is passed over as a remark: %r", path, number, delimiter.join(filled)[:80])
+        else:
             yield from _read_row(reader, cells, header, columns, delimiter, f"{path}, line {number}")
+
+
+def _is_remark(cells: list[str], columns: Columns) -> bool:
+    """A comment, a footer, or a row of totals or units."""
+    audio, text = (dict(enumerate(cells)).get(columns[field][0], "") for field in ("audio", "text"))
+    if any(map(_looks_like_audio, cells)):
+        return False
+    if cells[0].startswith(("#", "```")) or (not text and cells[0].casefold().rstrip(":") in _TOTALS):
+        return True
+    return not (text or _could_name_audio(audio) or (len(cells) > 1 and audio))
 
 
 def _read_row(
@@ -66,11 +81,9 @@ def _find_header(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str],
     """Where the rows start, the delimiter, the header's cells and their meaning."""
     for position, (number, line) in enumerate(head):
         for delimiter in DELIMITERS:
-            cells = [cell.strip() for cell in _split(line, delimiter)]
+            cells = _trimmed(_split(line, delimiter))
             columns = match_columns(enumerate(cells), f"{path}, line {number},")
             if "audio" in columns and "text" in columns:
-                while not cells[-1]:
-                    cells.pop()
                 return position + 1, delimiter, cells, columns
     return None
 
@@ -80,12 +93,15 @@ def _guess_columns(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str
     if not head:
         raise UserError(f"{path} is empty. {_HEADER_REMEDY}")
     for delimiter in DELIMITERS:
-        rows = [_split(line, delimiter) for _, line in head if line.strip()]
-        width = len(rows[0])
-        if width == 2 or (width == 3 and any(len(row) == 3 and row[1] == row[2] for row in rows)):
-            folder = choose_audio_folder(path.parent, [rows[0][0]])
-            if _looks_like_audio(rows[0][0]) or os.path.isfile(find_audio(folder, rows[0][0].strip())):  # noqa: PTH113
-                return 0, delimiter, [""] * width, {"audio": (0, 1.0), "text": (width - 1, 1.0)}
+        rows = [_trimmed(_split(line, delimiter)) for _, line in head]
+        if any(len(row) > 1 and "audio" in match_columns(enumerate(row), str(path)) for row in rows):
+            break  # there is a header, and it lacks the text
+        width = max(map(len, rows), key=[len(row) for row in rows if len(row) > 1].count)
+        full = [row for row in rows if len(row) == width]
+        if width == 2 or (width == 3 and any(row[1] == row[2] for row in full)):
+            names = [row[0] for row in full[:NAMES_TRIED]]
+            if any(map(_looks_like_audio, names)) or has_any_audio(choose_audio_folder(path.parent, names), names):
+                return rows.index(full[0]), delimiter, [""] * width, {"audio": (0, 1.0), "text": (width - 1, 1.0)}
     raise UserError(
         f"{path} has no header row that names an audio column and a text column; line {head[0][0]} is "
         f"{head[0][1].strip()[:80]!r}. {_HEADER_REMEDY}"
@@ -121,6 +137,14 @@ def _cells_over_lines(text: str, ahead: deque[Line], delimiter: str, width: int,
                 ahead.popleft()
             return cells
     return None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without spaces around the cells, or empty cells at the end."""
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -53,7 +53,7 @@ def _guess_encoding(path: Path, head: bytes) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 8 and min(even, odd) <= len(head) / 100:
         return "utf-16-le" if odd > even else "utf-16-be"
-    if b"\0" in head.rstrip(b"\0"):
+    if sum(byte < 9 for byte in head) > max(8, len(head) / 100):
         raise UserError(f"{path} is not a text file. Give a table, a manifest or a folder; see `--help`.")
     return "utf-8"
 

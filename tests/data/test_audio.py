@@ -1,0 +1,83 @@
+import struct
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import soundfile
+
+from icefall_stable.data.audio import (
+    AudioError,
+    change_speed,
+    missing_seconds,
+    open_audio,
+    read_audio,
+    resample,
+    resample_blocks,
+    stream_audio,
+)
+from icefall_stable.data.features import compute_fbank
+from tests.data.corpus import write_audio
+
+
+def sine(rate, seconds=1.0, hertz=440):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(rate * seconds)) / rate)).astype(np.float32)
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 44100, 48000])
+def test_any_rate_and_stereo_become_16_khz_mono(tmp_path, rate):
+    soundfile.write(tmp_path / "a.wav", np.stack([1.5 * sine(rate), 0.5 * sine(rate)], axis=1), rate)
+    samples = read_audio(tmp_path / "a.wav")
+    assert samples.dtype == np.float32
+    np.testing.assert_allclose(samples[200:-200], sine(16000)[200:-200], atol=2e-3)
+    part = read_audio(tmp_path / "a.wav", start=0.25, duration=0.5, channel=1)
+    np.testing.assert_allclose(part[200:-200], 0.5 * sine(16000)[4200:11800], atol=2e-3)
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 48000])
+@pytest.mark.parametrize("block", [100, 4097])
+def test_resampling_in_blocks_equals_resampling_at_once(rate, block):
+    samples = np.random.default_rng(0).normal(size=20011).astype(np.float32)
+    pieces = list(resample_blocks(np.split(samples, range(block, len(samples), block)), Fraction(16000, rate)))
+    assert len(pieces) > 3
+    np.testing.assert_allclose(np.concatenate(pieces), resample(samples, Fraction(16000, rate)), atol=1e-5)
+
+
+@pytest.mark.skipif("MP3" not in soundfile.available_formats(), reason="this libsndfile has no MP3")
+def test_mp3_is_decoded_without_seams_and_the_decoded_length_counts(tmp_path):
+    path = tmp_path / "a.mp3"
+    soundfile.write(path, sine(16000, 40), 16000)
+    assert len(list(stream_audio(path))) > 1
+    np.testing.assert_allclose(read_audio(path), soundfile.read(path, dtype="float32")[0], atol=1e-6)
+    path.write_bytes(path.read_bytes()[:-300])
+    assert soundfile.info(path).frames - 8000 < len(read_audio(path)) < soundfile.info(path).frames
+
+
+@pytest.mark.parametrize(("riff_size", "data_size"), [(None, 999_999), (0xFFFFFFFF, 0xFFFFFFFF)])
+def test_a_wrong_length_in_a_wav_header_is_not_a_truncation(tmp_path, riff_size, data_size):
+    contents = bytearray(write_audio(tmp_path / "a.wav").read_bytes())
+    struct.pack_into("<I", contents, 40, data_size)
+    if riff_size:
+        struct.pack_into("<I", contents, 4, riff_size)
+    (tmp_path / "b.wav").write_bytes(contents)
+    np.testing.assert_array_equal(read_audio(tmp_path / "b.wav"), read_audio(tmp_path / "a.wav"))
+    with open_audio(tmp_path / "b.wav") as file:
+        assert missing_seconds(file) == 0
+
+
+@pytest.mark.parametrize(("contents", "cause"), [(None, "does not exist"), (b"", "is empty"), (b"x" * 99, "as audio")])
+def test_a_bad_file_is_named_with_its_cause(tmp_path, contents, cause):
+    if contents is not None:
+        (tmp_path / "a.wav").write_bytes(contents)
+    with pytest.raises(AudioError, match=rf"a\.wav .*{cause}"):
+        read_audio(tmp_path / "a.wav")
+
+
+def test_changing_the_speed_changes_length_and_pitch():
+    np.testing.assert_allclose(change_speed(sine(16000, 1.1), 1.1)[99:-99], sine(16000, 1, 484)[99:-99], atol=2e-3)
+
+
+@pytest.mark.parametrize(("samples", "frames"), [(0, 0), (79, 0), (80, 1), (399, 2), (16000, 100)])
+def test_silence_of_any_length_has_finite_features(samples, frames):
+    features = compute_fbank(np.zeros(samples, np.float32))
+    assert features.shape == (frames, 80)
+    np.testing.assert_allclose(features, -15.942, atol=1e-3)

@@ -1,0 +1,214 @@
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import soundfile
+
+from icefall_stable.cli.main import main
+from icefall_stable.data.audio import read_audio
+from icefall_stable.data.config import DataConfig
+from icefall_stable.data.features import compute_fbank
+from icefall_stable.data.manifest import read_jsonl
+from icefall_stable.data.preparation import pipeline, shards
+from icefall_stable.data.preparation.config import TokenConfig
+from icefall_stable.data.preparation.splits import HoldOut
+from icefall_stable.data.preparation.token_rates import TokenRate, recommend
+from icefall_stable.data.prepared import PreparedData
+from icefall_stable.errors import UserError
+from tests.data.corpus import load_split, make_prepared, read_split, tone_audio
+
+STORAGE_ERROR = 2**-6 + 1e-4
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def prepare(recordings, data, monkeypatch):
+    monkeypatch.setattr(shards, "_MAX_SHARD_SIZE", 4)
+    return lambda *flags: main(
+        ["prepare", str(recordings), "--data-dir", str(data), "--num-jobs", "1", *map(str, flags)]
+    )
+
+
+def archives(data):
+    return {path.name: path.stat().st_mtime_ns for path in data.glob("fbank/feats/*.lca")}
+
+
+def test_prepared_data_has_the_features_of_its_audio_and_splits_by_speaker(prepare, recordings, data, capsys):
+    assert prepare("--num-jobs", 2) == 0
+    assert "The largest size that works is" in capsys.readouterr().err
+    cuts = {split: read_split(data, split) for split in ("train", "dev", "test")}
+    assert [len(split) for split in cuts.values()] == [18, 3, 3]
+    speakers = [{cut["supervisions"][0]["speaker"] for cut in split.values()} for split in cuts.values()]
+    assert sum(map(len, speakers)) == len(set.union(*speakers)) == 4
+    assert Counter(round(cut["duration"], 2) for cut in cuts["train"].values()) == {1.3: 6, 1.44: 6, 1.18: 6}
+    features, rejected = load_split(data, "dev")
+    assert not rejected and set(features) == set(cuts["dev"])
+    for name, stored in features.items():
+        np.testing.assert_allclose(
+            stored, compute_fbank(read_audio(recordings.parent / f"{name}.wav")), atol=STORAGE_ERROR
+        )
+    tokenizer = PreparedData(DataConfig(data_dir=data)).tokenizer
+    assert (data / "lang_bpe_500" / "tokens.txt").read_text(encoding="utf-8") == tokenizer.tokens_txt()
+
+
+def test_lhotse_and_on_the_fly_features_agree_with_what_is_stored(tmp_path, data):
+    from lhotse import load_manifest, validate
+
+    soundfile.write(tmp_path / "long.flac", np.stack([tone_audio("ONE TWO " * 9, 44100)] * 2, axis=1), 44100)
+    (tmp_path / "t.csv").write_text("audio,text,start,end\nlong.flac,ONE TWO,0.4,6.5\nlong.flac,SIX TWO,6,7.3\n")
+    assert main(["prepare", str(tmp_path / "t.csv"), "--data-dir", str(data), "--held-out-share", "0"]) == 0
+    stored, computed = (load_split(data, "train", on_the_fly_feats=flag)[0] for flag in (False, True))
+    cuts = load_manifest(data / "fbank" / "corpus_cuts_train.jsonl.gz")
+    assert len(cuts) == 6
+    for cut in cuts:
+        validate(cut, read_data=True)
+        np.testing.assert_array_equal(cut.load_features(), stored[cut.id])
+        assert (computed[cut.id] - stored[cut.id]).abs().mean() < 0.05
+
+
+def test_a_moved_folder_works_from_any_directory_without_its_audio(prepare, recordings, data, tmp_path, monkeypatch):
+    prepare()
+    shutil.rmtree(recordings.parent)
+    moved = data.rename(tmp_path / "elsewhere ü")
+    monkeypatch.chdir(moved / "fbank")
+    features, rejected = load_split(moved, "train")
+    assert (len(features), rejected) == (18, [])
+    assert PreparedData(DataConfig(manifest_dir=moved / "fbank")).tokenizer.vocab_size > 10
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"), [(lambda old: old[:100], "cut short"), (lambda old: old[::-1], "changed")]
+)
+def test_a_damaged_archive_is_noticed_and_only_it_is_redone(prepare, data, damage, cause):
+    prepare()
+    before = archives(data)
+    victim = data / "fbank" / "feats" / next(iter(read_split(data, "dev").values()))["features"]["storage_path"]
+    whole = victim.read_bytes()
+    victim.write_bytes(damage(whole))
+    assert cause in load_split(data, "dev")[1][0].detail
+    assert prepare("--stage", 3) == 2
+    assert prepare() == 0
+    assert victim.read_bytes() == whole
+    assert [name for name, time in archives(data).items() if before[name] != time] == [victim.name]
+
+
+@pytest.mark.parametrize(("module", "step", "calls"), [(shards, "examine", 6), (pipeline.Overlaps, "add", 3)])
+def test_an_interrupted_preparation_is_not_trusted_and_continues(prepare, data, monkeypatch, module, step, calls):
+    real, count = getattr(module, step), iter(range(calls, -1, -1))
+
+    def interrupt_later(*args):
+        if not next(count):
+            raise KeyboardInterrupt
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(module, step, interrupt_later)
+        assert prepare() == 130
+    with pytest.raises(UserError, match=r"did not finish|has no manifests"):
+        PreparedData(DataConfig(data_dir=data))
+    done = archives(data)
+    (litter := data / "fbank" / "feats" / ".partial-1-shard-0.lca").touch()
+    assert prepare() == 0
+    assert done and done.items() <= archives(data).items()
+    assert len(load_split(data, "train")[0]) == 18 and not litter.exists()
+
+
+def test_changed_audio_and_texts_are_prepared_again(prepare, recordings, data):
+    prepare("--held-out-share", 0, "--token-type", "word")
+    soundfile.write(recordings.parent / "u0.wav", tone_audio("ONE"), 16000)
+    recordings.write_text(recordings.read_text().replace("SIX", "SEVEN"))
+    prepare("--held-out-share", 0, "--token-type", "word", "--remove-unused", 1)
+    cuts = read_split(data, "train")
+    assert cuts["u0"]["duration"] == 0.5
+    assert "▁SEVEN" in (data / "lang_word" / "tokens.txt").read_text(encoding="utf-8")
+    assert len(archives(data)) == len({cut["features"]["storage_path"] for cut in cuts.values()})
+
+
+def test_tokenizers_live_side_by_side_and_the_last_is_the_default(prepare, data):
+    prepare("--vocab-size", 16)
+    prepare("--stage", 5, "--token-type", "char")
+    sizes = [
+        PreparedData(DataConfig(data_dir=data, bpe_model=path)).tokenizer.vocab_size
+        for path in (None, data / "lang_bpe_16" / "bpe.model")
+    ]
+    assert sizes == [14, 16]
+
+
+def test_given_splits_are_kept(prepare, recordings, data):
+    (recordings.parent / "test.csv").write_text("id,audio,text\nextra,u0.wav,ONE\n")
+    prepare("--test-source", recordings.parent / "test.csv")
+    assert list(read_split(data, "test")) == ["extra"] and len(read_split(data, "dev")) == 3
+    assert ("extra", "duplicate-audio") in [(one["id"], one["kind"]) for one in read_jsonl(data / "problems.jsonl")]
+
+
+def test_it_stops_when_most_records_are_bad(prepare, recordings, data, capsys):
+    for number in range(7):
+        (recordings.parent / f"u{number}.wav").unlink()
+    assert prepare() == 2
+    assert "Most records are bad: 7 of 12" in capsys.readouterr().err
+    assert len(list(read_jsonl(data / "problems.jsonl"))) == 7 and not read_split(data, "train")
+
+
+@pytest.mark.parametrize(
+    ("description", "cause"),
+    [
+        (None, "prepared in another way"),
+        ({"corpus": "an4"}, "holds the corpus 'an4'"),
+        ({"format_version": 2}, "newer"),
+    ],
+)
+def test_other_data_is_never_overwritten(prepare, data, capsys, description, cause):
+    path = make_prepared(data) / "prepared.json"
+    path.write_text(json.dumps({"format_version": 1} | description)) if description else path.unlink()
+    assert prepare() == 2
+    assert cause in capsys.readouterr().err
+    assert len(read_split(data, "train")) == 24
+
+
+def test_two_preparations_do_not_share_a_folder(prepare, data, capsys):
+    data.mkdir()
+    script = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'w'), fcntl.LOCK_EX); print(flush=True); input()"
+    command = [sys.executable, "-c", script, data / ".prepare.lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert prepare() == 2
+        other.communicate(b"\n")
+    assert "Another preparation" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("num_speakers", "num_texts", "grouping"), [(40, 400, "speaker"), (1, 300, "text"), (2, 10, "id")]
+)
+def test_what_is_held_out(num_speakers, num_texts, grouping):
+    entries = [
+        {"id": f"u{n}", "speaker": f"s{n % num_speakers}", "text": f"t{n % num_texts}", "split": None}
+        for n in range(400)
+    ]
+    hold_out = HoldOut(entries, share=0.1)
+    sizes = Counter(map(hold_out.split_of, entries))
+    assert 38 <= sizes["dev"] <= 41 and 38 <= sizes["test"] <= 41
+    groups = {(entry[grouping], hold_out.split_of(entry)) for entry in entries}
+    assert hold_out.grouping == grouping and len(groups) == len({group for group, _ in groups})
+
+
+@pytest.mark.parametrize(
+    ("shares", "advice"),
+    [
+        ([0, 0, 0], "--vocab-size 100 with --subsampling-factor 4"),
+        ([0.02, 0, 0], "--vocab-size 500 with --subsampling-factor 4"),
+        ([0.02, 0.01, 0], "--vocab-size 100 with --subsampling-factor 2"),
+        ([0.02, 0.01, 0.01], "--t-less-than-s keep"),
+    ],
+)
+def test_the_recommended_setting(shares, advice):
+    settings = zip([100, 500, 100], [4, 4, 2], shares, strict=True)
+    rates = [TokenRate(TokenConfig(size), size, factor, share, 0.5, 0.7) for size, factor, share in settings]
+    assert advice in recommend(rates, TokenConfig(100))

@@ -1,0 +1,97 @@
+import unicodedata
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from icefall_stable.data.preparation.vocabulary import even_sample, train_tokenizer
+from icefall_stable.data.text import LANGUAGES, normalize_text
+from icefall_stable.data.tokenizer import Tokenizer
+from icefall_stable.errors import UserError
+
+DIGITS = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
+
+
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("Größe Übung", "größe übung"),
+        (unicodedata.normalize("NFD", "Größe Übung"), "größe übung"),
+        ("GROẞE Stra\xadße", "große straße"),
+        ("„Ja“ – «nein», ‚doch‘", "ja nein doch"),
+        ("Weißenburg-Gunzenhausen", "weißenburg gunzenhausen"),
+        ("Wie geht’s?", "wie geht's"),
+        ("3,5 und 1.000 und 1\u202f250", "drei komma fünf und eintausend und zwölfhundertfünfzig"),
+        ("z. B. oder z.B., d. h. usw.", "zum beispiel oder zum beispiel das heißt und so weiter"),
+        ("am 3. Mai 1990", "am dritten mai neunzehnhundertneunzig"),
+        ("Der 2. Platz in der 1. Liga", "der zweite platz in der ersten liga"),
+        ("Es waren 12. Dann kam er.", "es waren zwölf dann kam er"),
+        ("vom 03.10.2024", "vom dritten zehnten zweitausendvierundzwanzig"),
+        ("um 14:30 Uhr oder 1 Uhr", "um vierzehn uhr dreißig oder ein uhr"),
+        ("3,50 € sind 1 %", "drei euro fünfzig sind ein prozent"),
+        ("1 Mio. oder 2 Mrd. m²", "eine million oder zwei milliarden quadratmeter"),
+        ("-3 °C, 3–5 km/h", "minus drei grad celsius drei bis fünf kilometer pro stunde"),
+        ("die 1980er, 3-mal", "die neunzehnhundertachtziger dreimal"),
+        ("Nr. 007", "nummer null null sieben"),
+    ],
+)
+def test_german(written, spoken):
+    assert normalize_text(written, "de") == spoken
+
+
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("Mr. O’Neil said, 'no'.", "MISTER O'NEIL SAID NO"),
+        ("$3.50 on the 21st", "THREE DOLLARS FIFTY ON THE TWENTY FIRST"),
+        ("in 1984, 1,234.5%", "IN NINETEEN EIGHTY FOUR ONE THOUSAND TWO HUNDRED THIRTY FOUR POINT FIVE PERCENT"),
+        ("at 3:05", "AT THREE OH FIVE"),
+        ("<s> R&amp;D [noise] </s>", "R AND D"),
+    ],
+)
+def test_english(written, spoken):
+    assert normalize_text(written, "en") == spoken
+
+
+def test_no_language_keeps_the_words_as_written():
+    assert normalize_text("  Gro\u0308ße,\t3 \x1b[32mx\x1b[0m\n", "none") == "Größe, 3 x"
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(
+        st.text(max_size=3) | st.sampled_from([*"0123456789.,:-'%€ ß", "km", "z.", "B.", "Uhr", "Mr"]), max_size=20
+    ),
+    st.sampled_from(LANGUAGES),
+)
+def test_normalising_twice_changes_nothing(parts, language):
+    once = normalize_text("".join(parts), language)
+    assert normalize_text(once, language) == once
+    assert language == "none" or not any(char.isdecimal() for char in once)
+
+
+@pytest.mark.parametrize("token_type", ["unigram", "bpe", "word", "char"])
+def test_tokenizers_have_icefalls_ids_and_give_the_text_back(token_type):
+    text = "größe … übung"
+    tokenizer = Tokenizer(train_tokenizer([text, "übung größe"], token_type, 500).to_bytes())
+    assert tokenizer.tokens_txt().startswith("<blk> 0\n<sos/eos> 1\n<unk> 2\n")
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert tokenizer.blank_id not in tokenizer.encode("größe <blk>")
+
+
+def test_a_vocabulary_that_is_too_large_shrinks_and_one_too_small_is_refused():
+    assert 16 < train_tokenizer(DIGITS * 5, "unigram", 500).vocab_size < 100
+    with pytest.raises(UserError, match="at least 19"):
+        train_tokenizer(DIGITS, "unigram", 10)
+    assert train_tokenizer(DIGITS, "unigram", 19).vocab_size == 19
+
+
+@pytest.mark.parametrize("contents", [b"", b"not a model"])
+def test_a_file_that_is_no_tokenizer_is_named(tmp_path, contents):
+    (tmp_path / "bpe.model").write_bytes(contents)
+    with pytest.raises(UserError, match=r"bpe\.model is not a SentencePiece model"):
+        Tokenizer.from_file(tmp_path / "bpe.model")
+
+
+def test_an_even_sample_spans_everything():
+    assert even_sample(range(100), 30) == list(range(0, 100, 4))
