@@ -61,24 +61,33 @@ def load_averaged(choice: CheckpointChoice) -> AveragedModel:
         logger.info("%s has no running average, so the saved weights are used.", series[-1])
     available = max(1, len(series) - running)  # the running average also needs the file before the span
     count = choice.avg or min(int(contents.get("suggested_avg") or 1), available)
-    if count > available:
+    start = _span_start(choice, label, series, count) if running else None
+    if count > available and start is None:
         remedy = f", or up to {len(series)} with --use-averaged-model false" if len(series) > available else ""
         raise UserError(
             f"--avg {count} needs {count + running} checkpoints in a row, but {choice.exp_dir} has {len(series)}: "
             f"{_span(series)}. Use --avg {available} or less{remedy}."
         )
-    weights = _mean_over_steps(series[-count - 1], contents) if running and len(series) > count else None
+    weights = _mean_over_steps(start, contents) if start else None
     used_running = weights is not None
-    sources = [series[-count - 1], series[-1]] if used_running else series[-count:]
+    sources = [start, series[-1]] if start and used_running else series[-count:]
     if weights is None:
         if running:
             logger.info("No span of the running average ends at %s, so the saved weights are used.", series[-1])
-        weights = _mean_over_files(sources, contents)
+        weights, count = _mean_over_files(sources, contents), len(sources)
     try:
         model = model_from_checkpoint({**contents, "model": weights})
     except UserError as error:
         raise UserError(f"{series[-1]}: {error}") from None
     return AveragedModel(model, contents, f"{label}-avg-{count}", used_running, sources)
+
+
+def _span_start(choice: CheckpointChoice, label: str, series: list[Path], count: int) -> Path | None:
+    """The file `count` places before the last. The running average needs none of those between, so they may be gone."""
+    if len(series) > count:
+        return series[-count - 1]
+    kind, _, number = label.partition("-")
+    return epoch_checkpoints(choice.exp_dir).get(int(number) - count) if kind == "epoch" else None
 
 
 def _numbered(exp_dir: Path, prefix: str) -> dict[int, Path]:

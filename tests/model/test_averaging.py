@@ -51,6 +51,15 @@ def test_epochs(five_epochs, load):
     assert load(epoch=1) == ("epoch-1-avg-1", 10.0, False)
 
 
+def test_the_running_average_needs_only_its_two_ends(five_epochs, load, tmp_path):
+    for epoch in (2, 3, 4):
+        (tmp_path / f"epoch-{epoch}.pt").unlink()
+    assert load(epoch=5, avg=4) == ("epoch-5-avg-4", 30.5, True)
+    assert load() == ("epoch-5-avg-1", 50.0, False)
+    with pytest.raises(UserError, match="in a row"):
+        load(avg=4, use_averaged_model=False)
+
+
 def test_batch_checkpoints(save, load, tmp_path):
     for step in (4, 8, 12, 100):
         save(f"checkpoint-{step}", step)
