@@ -3,8 +3,8 @@
 //
 // score(i, j) = (q_i / √d + u) · k_j + (q_i / √d + v) · r[longest - 1 - i + j]
 //
-// A block of m queries needs only T + m - 1 rows of r, and its products with them form the "band". Reading the band with
-// a row stride that is one shorter lines its entries up by key, so the relative shift moves no data.
+// A block of m queries needs only T + m - 1 rows of r, and its products with them form the "band". Reading the band
+// with a row stride that is one shorter lines its entries up by key, so the relative shift moves no data.
 #include "product.h"
 
 using namespace icefall;
@@ -92,7 +92,9 @@ class Head {
       const float* row = in.qkv + (first_row + t) * 3 * width + head * dim;
       const int64_t at = t * stride;
       for_vectors<float>(dim, [&](int64_t i, int64_t n) {
-        const auto part = [&](int index) { return load(row + index * width + i, n) + load(bias + index * width + i, n); };
+        const auto part = [&](int index) {
+          return load(row + index * width + i, n) + load(bias + index * width + i, n);
+        };
         store<float>(content_queries + at + i, part(0) * scale + load(u + i, n), n);
         store<float>(position_queries + at + i, part(0) * scale + load(v + i, n), n);
         store<float>(keys + at + i, part(1), n);
@@ -170,7 +172,8 @@ class HeadGradient : Head {
       }
     }
     if (last || (task + 1) % in.utterances == 0) {  // the next task has another head
-      for (int64_t row = 0; row < in.offsets(); ++row) add_row(sums + (5 + row) * width, table_grads + row * stride, dim);
+      for (int64_t row = 0; row < in.offsets(); ++row)
+        add_row(sums + (5 + row) * width, table_grads + row * stride, dim);
       std::fill_n(static_cast<float*>(table_grads), in.offsets() * stride, 0.f);
     }
   }
@@ -184,10 +187,11 @@ class HeadGradient : Head {
             weight_grads, key_stride, kSet);
     for (int64_t i = 0; i < count; ++i) softmax_backward(i, count);
     const Strided by_offset = rows_of(band, band_stride), by_key = rows_of(band + count - 1, band_stride - 1);
-    product(frames, stride, count, rows_of(weights, key_stride).transposed(), out_grads + at, stride, value_grads, stride,
-            mode);
+    product(frames, stride, count, rows_of(weights, key_stride).transposed(), out_grads + at, stride, value_grads,
+            stride, mode);
     product(frames, stride, count, by_key.transposed(), content_queries + at, stride, key_grads, stride, mode);
-    product(span, stride, count, by_offset.transposed(), position_queries + at, stride, table_grads + offset, stride, kAdd);
+    product(span, stride, count, by_offset.transposed(), position_queries + at, stride, table_grads + offset, stride,
+            kAdd);
     product(count, stride, frames, by_key, keys, stride, block, stride, kSet);
     product(count, stride, span, by_offset, table + offset, stride, position_block, stride, kSet);
   }
@@ -225,8 +229,8 @@ class HeadGradient : Head {
 }  // namespace
 
 EXPORT int attention_forward(const int64_t* starts, int64_t utterances, int64_t longest, int64_t heads, int64_t dim,
-                             const float* qkv, const float* bias, const float* u, const float* v, const float* positions,
-                             float* out) {
+                             const float* qkv, const float* bias, const float* u, const float* v,
+                             const float* positions, float* out) {
   const Inputs inputs{starts, utterances, longest, heads, dim, qkv, bias, u, v, positions};
   return parallel_for(heads * utterances, piece_size(heads * utterances), [&](int64_t begin, int64_t end) {
     Head head(inputs);
@@ -235,8 +239,8 @@ EXPORT int attention_forward(const int64_t* starts, int64_t utterances, int64_t 
 }
 
 EXPORT int attention_backward(const int64_t* starts, int64_t utterances, int64_t longest, int64_t heads, int64_t dim,
-                              const float* qkv, const float* bias, const float* u, const float* v, const float* positions,
-                              const float* out_grad, float* qkv_grad, float* other_grads) {
+                              const float* qkv, const float* bias, const float* u, const float* v,
+                              const float* positions, const float* out_grad, float* qkv_grad, float* other_grads) {
   const Inputs inputs{starts, utterances, longest, heads, dim, qkv, bias, u, v, positions};
   const int64_t size = (5 + inputs.offsets()) * inputs.width();
   return sum_pieces(heads * utterances, size, other_grads, [&](int64_t begin, int64_t end, float* sums) {

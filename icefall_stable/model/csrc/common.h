@@ -28,8 +28,8 @@ inline void add_row(float* to, const float* from, int64_t size) {
   for_vectors<float>(size, [&](int64_t i, int64_t n) { add_to(to + i, load(from + i, n), n); });
 }
 
-// Runs body(begin, end, sums) over pieces of [0, count). Each piece adds to its own `size` zeros, and `total` gets their
-// sum in a fixed order, so the result does not depend on which thread ran what.
+// Runs body(begin, end, sums) over pieces of [0, count). Each piece adds to its own `size` zeros, and `total` gets
+// their sum in a fixed order, so the result does not depend on which thread ran what.
 template <class Body>
 int sum_pieces(int64_t count, int64_t size, float* total, const Body& body) try {
   const int64_t grain = piece_size(count), pieces = (count + grain - 1) / grain, stride = round_up(size, 16);

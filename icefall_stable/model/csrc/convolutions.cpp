@@ -94,14 +94,15 @@ EXPORT int conv3x3_weight_grad(const int64_t* first, int64_t frames, int64_t bin
                                int64_t channels_in, int64_t channels_out, const float* x, const float* y_grad,
                                float* weight_grad) {
   const Conv3x3 conv{first, frames, bins_in, bins_out, stride, channels_in, channels_out};
-  return sum_pieces(conv.chunks(), conv.patch() * channels_out, weight_grad, [&](int64_t begin, int64_t end, float* sums) {
-    const Scratch<float> patches = conv.patches();
-    for (int64_t chunk = begin; chunk < end; ++chunk) {
-      conv.unfold(chunk, x, patches);
-      product(conv.patch(), channels_out, conv.rows(chunk), rows_of(patches, conv.patch()).transposed(),
-              y_grad + conv.output_at(chunk), channels_out, sums, channels_out, kAdd);
-    }
-  });
+  return sum_pieces(
+      conv.chunks(), conv.patch() * channels_out, weight_grad, [&](int64_t begin, int64_t end, float* sums) {
+        const Scratch<float> patches = conv.patches();
+        for (int64_t chunk = begin; chunk < end; ++chunk) {
+          conv.unfold(chunk, x, patches);
+          product(conv.patch(), channels_out, conv.rows(chunk), rows_of(patches, conv.patch()).transposed(),
+                  y_grad + conv.output_at(chunk), channels_out, sums, channels_out, kAdd);
+        }
+      });
 }
 
 // Here `weight` is (channels out, 3, 3, channels in). Every input frame must be read by some output frame.
@@ -142,7 +143,8 @@ EXPORT int depthwise_forward(const int64_t* starts, int64_t utterances, int64_t 
       for_vectors<float>(width, [&](int64_t i, int64_t n) {
         load_strip(taps, size, weight + i, width, n, 0, 0, size);
         load_strip(strip, to - from + size + kTaps, x + i, width, n, from - size / 2, low, high);
-        correlate(taps, size, strip, to - from, [&](int64_t j, Floats sum) { store(y + (from + j) * width + i, sum, n); });
+        correlate(taps, size, strip, to - from,
+                  [&](int64_t j, Floats sum) { store(y + (from + j) * width + i, sum, n); });
       });
     });
   });
@@ -159,6 +161,7 @@ EXPORT int depthwise_weight_grad(const int64_t* starts, int64_t utterances, int6
         correlate(grads, to - from, strip, size, [&](int64_t k, Floats sum) { add_to(sums + k * width + i, sum, n); });
       });
     };
-    for (; begin < end; begin += kRun) for_utterance_runs(starts, utterances, begin, std::min(end, begin + kRun), add_run);
+    for (; begin < end; begin += kRun)
+      for_utterance_runs(starts, utterances, begin, std::min(end, begin + kRun), add_run);
   });
 }
