@@ -46,7 +46,7 @@ def read_shapes(args: argparse.Namespace) -> list[Shapes]:
     count = args.batch_size * args.batches
     if args.shapes is None:
         common, own = torch.randn(2, count, generator=torch.Generator().manual_seed(0))
-        frames = (325 + 105 * common).clamp(34, 420 + 59 * torch.sigmoid(own))
+        frames = (328 + 115 * common).clamp(min=34).minimum(400 + 79 * torch.sigmoid(own))
         tokens = (frames * 68 / 319 * (1 + 0.17 * own)).clamp(2, 120)
         shapes = list(zip(frames.int().tolist(), tokens.int().tolist(), strict=True))
     else:

@@ -23,7 +23,7 @@ from icefall_stable.losses.inputs import (
     to_device,
     without_autocast,
 )
-from icefall_stable.losses.kernels.layout import NEVER, PADDING, Output
+from icefall_stable.losses.kernels.layout import NEVER, PADDING, Output, negligible
 from icefall_stable.losses.recursion import constrain, negate, penalize_delay, sweep
 
 # The size of a working buffer. On the CPU it should stay in the cache; a GPU wants few, large launches.
@@ -174,7 +174,8 @@ def _band_recursion(
         band[1] -= py_grad
         if lattices.rnnt_type == "constrained":
             band[1, :, 1:] -= px_grad
-    return negate(total.to(band.dtype), lattices), band.flatten(1)[:, slots]
+    arc_grads = band.flatten(1)[:, slots]
+    return negate(total.to(band.dtype), lattices), arc_grads.masked_fill_(arc_grads > -negligible(band.dtype), 0.0)
 
 
 class _Plan(NamedTuple):

@@ -8,14 +8,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from icefall_stable.losses.inputs import Lattices, check_arcs
-from icefall_stable.losses.kernels.layout import Output
+from icefall_stable.losses.kernels.layout import Output, negligible
 from icefall_stable.losses.kernels.reference import Kernels
 
 
-def weigh(kernels: Kernels, values: Tensor, weights: Tensor) -> Tensor:
-    """values (B, ., .) times weights (B,). A weight of 0 leaves the utterance out, so it gives 0 even for NaN."""
-    weights = weights[:, None, None]
-    return torch.mul(values, weights, out=kernels.empty(values.shape, values)).masked_fill_(weights == 0, 0.0)
+def weigh(kernels: Kernels, occupancy: Tensor, weights: Tensor) -> Tensor:
+    """occupancy (B, ., .) times weights (B,). A weight of 0 leaves the utterance out, so it gives 0 even for NaN."""
+    weights, result = weights[:, None, None], kernels.empty(occupancy.shape, occupancy)
+    torch.threshold(occupancy, negligible(occupancy.dtype), 0.0, out=result).mul_(weights)
+    if kernels.runs_ahead(weights.device) or not weights.all():
+        result.masked_fill_(weights == 0, 0.0)
+    return result
 
 
 def sweep(px: Tensor, py: Tensor, begin: Tensor | None, lattices: Lattices, output: Output) -> tuple[Tensor, ...]:

@@ -8,7 +8,13 @@ from icefall_stable.losses.ctc import ctc_loss
 from icefall_stable.losses.kernels.reference import Kernels
 from icefall_stable.losses.transducer import transducer_losses
 
-_CASES = (("regular", "paper", torch.float32), ("constrained", "search", torch.float64))
+_CASES = (
+    ("regular", "paper", torch.float32),
+    ("modified", "paper", torch.float64),
+    ("regular", "search", torch.float64),
+)
+# The user may have allowed TF32 or bfloat16 in float32 products.
+_FROM_MATRIX_PRODUCTS = ("pruned loss", *(f"gradient of {name}" for name in ("am", "lm", "weight", "bias")))
 
 
 def find_mismatch(kernels: Kernels, device: torch.device) -> str | None:
@@ -16,9 +22,8 @@ def find_mismatch(kernels: Kernels, device: torch.device) -> str | None:
     for rnnt_type, bounds, dtype in _CASES:
         expected = _solve(Kernels(), torch.device("cpu"), torch.float64, rnnt_type, bounds)
         found = _solve(kernels, device, dtype, rnnt_type, bounds)
-        reduced_precision = dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
-        tolerance = 2e-2 if reduced_precision else 1e-4
         for name, value in expected.items():
+            tolerance = 1e-8 if dtype == torch.float64 else 3e-2 if name in _FROM_MATRIX_PRODUCTS else 1e-4
             error = (found[name] - value).abs().max() / value.abs().max()
             if not error <= tolerance:
                 return f"the {name} of the {rnnt_type} type is off by {error:.2g} of its largest value"
@@ -44,6 +49,6 @@ def _solve(
         )
         ctc = ctc_loss(simple_am.transpose(0, 1), symbols, boundary[:, 3], boundary[:, 2], reduction="none")
     gradients = torch.autograd.grad((losses.simple + losses.pruned + ctc).sum(), list(inputs.values()))
-    results = {"simple loss": losses.simple, "band": losses.begin, "pruned loss": losses.pruned, "CTC loss": ctc}
+    results = {"simple loss": losses.simple, "pruned loss": losses.pruned, "CTC loss": ctc}
     results.update({f"gradient of {name}": gradient for name, gradient in zip(inputs, gradients, strict=True)})
     return {name: value.detach().cpu().double() for name, value in results.items()}

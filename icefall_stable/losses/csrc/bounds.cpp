@@ -20,14 +20,22 @@ void choose_windows(const WindowBounds<Real>& p, int64_t b) {
     const auto blank = [&](int64_t s) {
       return span.has_position(s) ? load(p.py_grad + (b * (p.S + 1) + s) * p.T + t, count) : Vec<Real>{};
     };
-    Vec<Real> best = broadcast(-kInfinity<Real>), chosen = broadcast(Real(band.first));
-    for (int64_t window = band.first; window <= p.last_window(band); ++window) {
-      Vec<Real> score{};
-      for (int64_t s = window; s < window + band.width; ++s) score += p.legacy ? token(s) + blank(s) : blank(s);
-      if (!p.legacy) score -= token(window - 1);
-      chosen = score > best ? broadcast(Real(window)) : chosen;
-      best = vmax(score, best);
-    }
+    Vec<Real> best;
+    const auto best_windows = [&](bool legacy) {
+      Vec<Real> chosen = broadcast(Real(band.first));
+      best = broadcast(-kInfinity<Real>);
+      for (int64_t window = band.first; window <= p.last_window(band); ++window) {
+        Vec<Real> score{};
+        for (int64_t s = window; s < window + band.width; ++s) score += legacy ? token(s) + blank(s) : blank(s);
+        if (!legacy) score -= token(window - 1);
+        chosen = score > best ? broadcast(Real(window)) : chosen;
+        best = vmax(score, best);
+      }
+      return chosen;
+    };
+    Vec<Real> chosen = best_windows(p.legacy);
+    const auto undecided = best < Real(p.noise);
+    if (!p.legacy && sum_lanes(undecided)) chosen = undecided ? best_windows(true) : chosen;
     for (int64_t lane = 0; lane < count; ++lane) begin[t + lane] = int64_t(chosen[lane]);
   });
   band.repair(begin, p.T);

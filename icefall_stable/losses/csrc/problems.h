@@ -55,7 +55,7 @@ struct Lattice {
   const Span* spans;
   int64_t B, S, T, px_rows, px_columns, py_rows, regular;
   Output output;
-  double negligible;  // occupancies below this become 0
+  double least;       // occupancies below this would be denormal, and become 0
   double* total;      // (B,)
   Real *px_out, *py_out;
   double* scratch;  // (B, 4, S + 3)
@@ -95,7 +95,7 @@ struct Lattice {
     const double minor = node * smaller(token_share, blank_share);
     token = token_share < blank_share ? minor : node - minor;
     blank = token_share < blank_share ? node - minor : minor;
-    write(at, token < negligible ? 0 : token, blank < negligible ? 0 : blank);
+    write(at, token < least ? 0 : token, blank < least ? 0 : blank);
   }
 };
 
@@ -201,6 +201,7 @@ struct WindowBounds {
   const Span* spans;
   const int64_t* widths;  // (B,)
   int64_t B, S, T, px_columns, legacy;
+  double noise;    // a frame whose best score by the paper is below this takes the legacy window
   int64_t* begin;  // (B, T)
 
   // Every window past this one is as empty as it is.

@@ -30,8 +30,17 @@ class Output(enum.IntEnum):
 
 
 def negligible(dtype: torch.dtype) -> float:
-    """Occupancies below this become 0: they are lost in any sum, and their nodes then need no backward pass."""
+    """Gradients treat occupancies below this as 0: they are lost in any sum, and their nodes need no backward pass."""
     return torch.finfo(dtype).eps / 1024
+
+
+def rounding_noise(dtype: torch.dtype) -> float:
+    """The paper scores a window by a difference of occupancies, which says nothing once it is this small.
+
+    That happens where every path crosses more than a window in one frame. The largest score could then be anywhere,
+    and making the band monotonic would drag all earlier frames there. Such a frame takes the legacy window.
+    """
+    return 8 * torch.finfo(dtype).eps
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:

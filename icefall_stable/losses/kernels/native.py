@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from icefall_stable.losses import build
-from icefall_stable.losses.kernels.layout import LEAST_SHARE, RNNT_TYPES, Output, negligible
+from icefall_stable.losses.kernels.layout import LEAST_SHARE, RNNT_TYPES, Output, rounding_noise
 from icefall_stable.losses.kernels.reference import Kernels, SimpleJoiner
 from icefall_stable.losses.library import Library
 
 Field = Tensor | int | float | None
 
+_EMPTY_ADDRESS = 64  # never read; an empty tensor's own address is null, which would mean "not given"
 _HUGE_PAGES_FROM_BYTES = 4 << 20
 
 
@@ -41,7 +42,7 @@ class NativeKernels(Kernels):
         # Inputs may have any strides. Outputs are contiguous already. The list keeps copies alive through the call.
         kept = [field.contiguous() if isinstance(field, Tensor) else field for field in fields]
         layout = "".join("d" if isinstance(field, float) else "q" for field in kept)
-        packed = struct.pack(layout, *(f.data_ptr() if isinstance(f, Tensor) else 0 if f is None else f for f in kept))
+        packed = struct.pack(layout, *map(_as_number, kept))
         problem = (ctypes.c_int64 * len(kept)).from_buffer_copy(packed)
         arguments = (ctypes.addressof(problem), len(packed), like.dtype == torch.float64)
         if like.is_cuda:
@@ -59,7 +60,7 @@ class NativeKernels(Kernels):
         B, rows, T = py.shape
         px_out, py_out = (self.empty((0,) if output == Output.TOTAL else x.shape, py) for x in (px, py))
         total, scratch = self.empty((B,), py, torch.float64), self.empty((B, 4, S + 3), py, torch.float64)
-        settings = (B, S, T, *px.shape[1:], rows, regular, output, negligible(py.dtype))
+        settings = (B, S, T, *px.shape[1:], rows, regular, output, torch.finfo(py.dtype).tiny)
         self._run("lattice", py, px, py, begin, boundary, *settings, total, px_out, py_out, scratch)
         return total, px_out, py_out
 
@@ -116,7 +117,8 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         (B, S, px_columns), T = px_grad.shape, py_grad.shape[2]
         begin = self.empty((B, T), boundary)
-        self._run("window_bounds", py_grad, px_grad, py_grad, boundary, widths, B, S, T, px_columns, legacy, begin)
+        settings = (B, S, T, px_columns, legacy, rounding_noise(py_grad.dtype))
+        self._run("window_bounds", py_grad, px_grad, py_grad, boundary, widths, *settings, begin)
         return begin
 
     def search_bounds(
@@ -136,6 +138,12 @@ class NativeKernels(Kernels):
         occupancy = self.empty((B, T, L), emissions)
         self._run("ctc", emissions, emissions, labels, boundary, B, T, L, total, occupancy, alpha)
         return total, occupancy
+
+
+def _as_number(field: Field) -> int | float:
+    if isinstance(field, Tensor):
+        return field.data_ptr() or _EMPTY_ADDRESS
+    return 0 if field is None else field
 
 
 def _joiner_fields(joiner: SimpleJoiner) -> tuple[Field, ...]:

@@ -66,7 +66,7 @@ class Kernels:
         broken = ~((arcs[0] < math.inf).flatten(1).all(1) & (arcs[1] < math.inf).flatten(1).all(1))[:, None, None]
         token, blank = (x.masked_fill(broken, NEVER) for x in arcs)
         total, *outputs = self.sweep(token, blank, boundary, output)
-        least = negligible(px.dtype) if output == Output.OCCUPANCY else 0.0
+        least = torch.finfo(px.dtype).tiny
         no_path = (total == NEVER)[:, None, None]
         px_out, py_out = (
             x.masked_fill((x < least) | no_path | ~real, 0.0).masked_fill(broken & real, math.nan).to(px.dtype)

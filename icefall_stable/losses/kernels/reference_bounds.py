@@ -4,7 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icefall_stable.losses.kernels.layout import LEAST_SHARE, NEVER, between, real_arcs, take, widest_dtype
+from icefall_stable.losses.kernels.layout import (
+    LEAST_SHARE,
+    NEVER,
+    between,
+    real_arcs,
+    rounding_noise,
+    take,
+    widest_dtype,
+)
 
 
 class _Limits:
@@ -42,14 +50,20 @@ def best_windows(
     _, positions, T = py_grad.shape
     limits = _Limits(boundary, widths, px_grad.shape[2] > T, T)
     token, blank = _clean(px_grad, py_grad, boundary, NEVER, max_width)
-    counted = token + blank if legacy else blank
-    scores = torch.zeros_like(py_grad)
-    for r in range(max_width):
-        scores += counted[:, r : r + positions].masked_fill((widths <= r)[:, None, None], 0.0)
+    allowed = between(limits.first[:, 0], positions - widths + 1, positions)[:, :, None]
+
+    def best(counted: Tensor, from_below: Tensor | float) -> tuple[Tensor, Tensor]:
+        scores = torch.zeros_like(py_grad)
+        for r in range(max_width):
+            scores += counted[:, r : r + positions].masked_fill((widths <= r)[:, None, None], 0.0)
+        scores -= from_below
+        return scores.masked_fill(~allowed | scores.isnan(), NEVER).max(1)
+
+    _, windows = best(token + blank, 0.0)
     if not legacy:
-        scores[:, 1:] -= token[:, : positions - 1]
-    allowed = between(limits.first[:, 0], positions - widths + 1, positions)[:, :, None] & ~scores.isnan()
-    return limits.repair(scores.masked_fill(~allowed, NEVER).argmax(1).maximum(limits.first))
+        scores, paper_windows = best(blank, F.pad(token, (0, 0, 1, 0))[:, :positions])
+        windows = torch.where(scores < rounding_noise(scores.dtype), windows, paper_windows)
+    return limits.repair(windows.maximum(limits.first))
 
 
 def search(

@@ -15,6 +15,7 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <string>
 #include <vector>
 
 #define __global__
@@ -40,7 +41,7 @@ constexpr unsigned kWarp = 32, kMostThreads = 1024, kStackBytes = 64 << 10;
 inline Order order = kAscending;
 inline std::mt19937 random_numbers;
 inline unsigned most_blocks = 1u << 31;  // a small limit makes blocks loop over several tasks
-inline int ignored_line = 0;             // barriers on this source line are left out, to show that the tests notice
+inline std::string ignored_barrier;      // "file:line" of one to leave out, to show that the tests notice
 
 struct Thread {
   ucontext_t context;
@@ -125,12 +126,15 @@ inline bool run_block() {
   return false;
 }
 
-inline bool barrier(int line, bool value) { return line == ignored_line ? value : wait(kAtBarrier, line, value) != 0; }
+inline bool barrier(const char* file, int line, bool value) {
+  if (!ignored_barrier.empty() && ignored_barrier == file + (":" + std::to_string(line))) return value;
+  return wait(kAtBarrier, line, value) != 0;
+}
 
 }  // namespace emulation
 
-#define __syncthreads() emulation::barrier(__LINE__, false)
-#define __syncthreads_or(value) emulation::barrier(__LINE__, value)
+#define __syncthreads() emulation::barrier(__FILE__, __LINE__, false)
+#define __syncthreads_or(value) emulation::barrier(__FILE__, __LINE__, value)
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int lanes) {
@@ -161,11 +165,13 @@ inline const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorDeadlock ? "threads of a block wait at different barriers" : "invalid launch configuration";
 }
 
-extern "C" __attribute__((visibility("default"), used)) inline int set_schedule(int64_t order, int64_t seed,
-                                                                                int64_t most_blocks, int64_t ignored_line) {
+#define EMULATION_EXPORT extern "C" __attribute__((visibility("default"), used)) inline
+
+EMULATION_EXPORT int set_schedule(int64_t order, int64_t seed, int64_t most_blocks) {
   emulation::order = emulation::Order(order);
   emulation::random_numbers.seed(seed);
   emulation::most_blocks = unsigned(most_blocks);
-  emulation::ignored_line = int(ignored_line);
   return 0;
 }
+
+EMULATION_EXPORT void ignore_barrier(const char* place) { emulation::ignored_barrier = place; }
