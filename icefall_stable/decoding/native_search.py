@@ -25,7 +25,7 @@ class NativeSearch:
         weights[-1][BLANK] -= config.blank_penalty
         greedy = config.decoding_method == "greedy_search"
         self._library = library
-        self._arguments = (
+        self._arguments: tuple[Tensor | int | float, ...] = (
             *map(_on_host, weights),
             *(sizes.decoder_dim, sizes.vocab_size, sizes.context_size),
             _METHODS.index(config.decoding_method),

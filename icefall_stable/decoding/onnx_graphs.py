@@ -78,7 +78,7 @@ Case = dict[str, tuple[Tensors, Tensors]]  # each part's inputs, and PyTorch's o
 def write_graphs(model: Transducer, paths: Mapping[str, Path], metadata: Mapping[str, str]) -> None:
     """Write each part in float32, with `metadata` beside what sherpa-onnx reads."""
     config = model.config
-    required = {
+    required: dict[str, dict[str, object]] = {
         "encoder": {"model_type": "conformer", "version": 1, "subsampling_factor": config.subsampling_factor},
         "decoder": {"context_size": config.context_size, "vocab_size": config.vocab_size},
         "joiner": {"joiner_dim": config.joiner_dim},

@@ -137,7 +137,9 @@ class _Scorer:
     def __init__(self, model: Transducer, am: Tensor, config: SearchConfig) -> None:
         self.model, self.am = model, am
         output = model.joiner.output_linear
-        self.weight, self.bias = output.get_weight(), output.get_bias().clone()
+        self.weight, bias = output.get_weight(), output.get_bias()
+        assert bias is not None
+        self.bias = bias.clone()
         self.bias[BLANK] -= config.blank_penalty
         self.num_choices = min(config.choices, model.config.vocab_size)
         self.lm: dict[Tokens, Tensor] = {}

@@ -28,7 +28,8 @@ def find_recordings(path: Path) -> list[Path]:
     """`path` itself, or if it is a folder the audio files at any depth in it, in order. Hidden files are left out."""
     if not path.is_dir():
         return [path]
-    found, others = [], []
+    found: list[Path] = []
+    others: list[Path] = []
     for folder, subfolders, names in os.walk(path, onerror=lambda error: found.append(Path(error.filename))):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         for file in (Path(folder, name) for name in names if not name.startswith(".")):

@@ -15,16 +15,17 @@ from icefall_stable.options import check_options, option
 FRAMES_PER_SECOND = 100
 
 # Loudness is the natural logarithm of power, so 1 is 4.3 dB. Lengths are in feature frames.
-_HUM_BINS = 3  # below about 100 Hz
+_VOICE_BINS = slice(5, 60)  # about 150 to 4,000 Hz: no mains hum, and no hiss of "s" to outshine the vowels
 _SMOOTHING = 11
 _NEIGHBOURHOOD = 150  # quiet is judged against this much on each side, since speakers and rooms change
 _QUIET_FRACTION = 0.55  # of the way from the neighbourhood's quietest to its loudest; breaths stay below it
+_FLOOR_FRACTION = 0.35  # the soft ends of words are quiet too, so a cut must lie below this
+_CLEARANCE = 4  # and so must this much on each side of it
 _MAX_RANGE = 10.0  # digital silence must not make room noise look loud
 _STEADY_RANGE = 1.0  # speech always varies by more than this; silence and steady noise do not
-_SYLLABLE_RISE = 2.3  # a peak that rises this far within a pause may be soft speech
+_SYLLABLE_RISE = 1.8  # a peak that rises this far within a pause may be soft speech
 _TAIL, _LEAD = 25, 35  # quiet kept after and before speech, about what training utterances have
 _MIN_GAP = 20
-_SNAP = 4  # a cut may move this far to a quieter frame
 _LOOKAHEAD = 3000
 
 
@@ -49,7 +50,7 @@ class Segment(NamedTuple):
 
 def loudness(features: Tensor) -> Tensor:
     """(T0, 80) log-mel energies to (T0,)."""
-    return features[:, _HUM_BINS:].logsumexp(dim=1)
+    return features[:, _VOICE_BINS].logsumexp(dim=1)
 
 
 def split_at_pauses(blocks: Iterable[Tensor], config: SegmentConfig) -> Iterator[Segment]:
@@ -76,46 +77,58 @@ def split_at_pauses(blocks: Iterable[Tensor], config: SegmentConfig) -> Iterator
 
 def _segments(features: Tensor, start: int, max_frames: int, min_pause: int) -> Iterator[Segment]:
     level = _level(features)
-    quiet = _quiet(level)
+    quiet, at_floor = _is_below(level, _QUIET_FRACTION), _at_floor(features)
     cuts = [0]
-    for cut in [*_pause_cuts(level, quiet, min_pause), len(level)]:
+    for cut in [*_pause_cuts(quiet, at_floor, min_pause), len(level)]:
         while cut - cuts[-1] > max_frames:  # leave no scrap on either side
             first, last = cuts[-1] + max_frames // 3, min(cuts[-1] + max_frames, cut - max_frames // 3)
-            cuts.append(_quietest(level, first, last))
+            cuts.append(first + int(level[first : last + 1].argmin()))
         if cut > cuts[-1]:
             cuts.append(cut)
     for begin, end in pairwise(cuts):
         own = level[begin:end]
-        silent = _is_steady(own) or (bool(quiet[begin:end].all()) and _highest_peak(own) < _SYLLABLE_RISE)
+        in_pause = bool(quiet[begin:end].all() and at_floor[begin:end].float().mean() > 0.5)
+        silent = _is_steady(own) or (in_pause and _highest_peak(own) < _SYLLABLE_RISE)
         yield Segment(start + begin, features[begin:end], silent)
 
 
-def _pause_cuts(level: Tensor, quiet: Tensor, min_pause: int) -> Iterator[int]:
+def _pause_cuts(quiet: Tensor, at_floor: Tensor, min_pause: int) -> Iterator[int]:
     """One cut in a short pause. A long one gets two, and its middle becomes a segment of its own."""
     for begin, end in np.flatnonzero(np.diff(quiet.numpy(), prepend=False, append=False)).reshape(-1, 2).tolist():
-        after_speech, before_speech = begin > 0, end < len(level)
-        if end - begin >= max(min_pause, _TAIL + _MIN_GAP + _LEAD):
-            yield from [begin + _TAIL] * after_speech + [end - _LEAD] * before_speech
-        elif end - begin >= min_pause and after_speech and before_speech:
-            cut = begin + (end - begin) * _TAIL // (_TAIL + _LEAD)
-            yield _quietest(level, max(begin, cut - _SNAP), min(end - 1, cut + _SNAP))
+        if end - begin < min_pause or not len(places := begin + at_floor[begin:end].nonzero()[:, 0]):
+            continue
+        after_speech, before_speech = begin > 0, end < len(quiet)
+        if end - begin >= _TAIL + _MIN_GAP + _LEAD:
+            wanted = [begin + _TAIL] * after_speech + [end - _LEAD] * before_speech
+        else:
+            wanted = [begin + (end - begin) * _TAIL // (_TAIL + _LEAD)] * (after_speech and before_speech)
+        yield from (int(places[(places - frame).abs().argmin()]) for frame in wanted)
 
 
 def _level(features: Tensor) -> Tensor:
-    """Loudness, smoothed."""
-    level = F.pad(loudness(features)[None], (_SMOOTHING // 2, _SMOOTHING // 2), mode="replicate")
-    return F.avg_pool1d(level, _SMOOTHING, stride=1)[0]
+    return _smoothed(loudness(features))
 
 
-def _quiet(level: Tensor) -> Tensor:
-    """Which frames are much quieter than the speech around them, or lie in steady sound."""
-    extremes = F.max_pool1d(torch.stack([level, -level]), 2 * _NEIGHBOURHOOD + 1, stride=1, padding=_NEIGHBOURHOOD)
-    loudest, quietest = extremes[0], torch.maximum(-extremes[1], extremes[0] - _MAX_RANGE)
-    return level < quietest + (_QUIET_FRACTION * (loudest - quietest)).clamp(min=_STEADY_RANGE)
+def _smoothed(level: Tensor) -> Tensor:
+    padded = F.pad(level[None], (_SMOOTHING // 2, _SMOOTHING // 2), mode="replicate")
+    return F.avg_pool1d(padded, _SMOOTHING, stride=1)[0]
 
 
-def _quietest(level: Tensor, first: int, last: int) -> int:
-    return first + int(level[first : last + 1].argmin())
+def _running_max(values: Tensor, reach: int) -> Tensor:
+    return F.max_pool1d(values[None], 2 * reach + 1, stride=1, padding=reach)[0]
+
+
+def _is_below(level: Tensor, fraction: float) -> Tensor:
+    """Which frames lie in the lowest `fraction` of their neighbourhood's range. Steady sound always does."""
+    loudest = _running_max(level, _NEIGHBOURHOOD)
+    quietest = torch.maximum(-_running_max(-level, _NEIGHBOURHOOD), loudest - _MAX_RANGE)
+    return level < quietest + (fraction * (loudest - quietest)).clamp(min=_STEADY_RANGE)
+
+
+def _at_floor(features: Tensor) -> Tensor:
+    """Where a cut harms no word. The mean of the logarithms shows faint voicing and a final "s" alike."""
+    low = _is_below(_smoothed(features[:, _VOICE_BINS.start :].mean(dim=1)), _FLOOR_FRACTION)
+    return _running_max((~low).float(), _CLEARANCE) == 0
 
 
 def _is_steady(level: Tensor) -> bool:

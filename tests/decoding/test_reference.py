@@ -60,6 +60,7 @@ def test_fast_beam_search_is_at_least_as_accurate(texts_with, an4_test):
 def test_joined_utterances_score_within_two_points(reference_dir, an4_test):
     joined = Transcriber(reference_dir / "epoch-30.pt").transcribe(np.concatenate(column(an4_test, "samples")))
     score = score_results([Result("all", " ".join(column(an4_test, "ref")), joined.text)])
+    print(f"joined: WER {score.wer:.2f}")
     assert score.wer <= wer(an4_test, column(an4_test, "greedy_search")) + 2
 
 

@@ -58,6 +58,12 @@ def test_a_soft_word_between_loud_ones_is_not_taken_for_silence():
     assert not any(segment.silent for segment in segments)
 
 
+def test_a_word_that_fades_slowly_is_not_cut():
+    segments = split(features_of(*[(25, -3), (35, -8), (100, -12)] * 12))
+    assert len(segments) > 12
+    assert all(segment.start % 160 >= 60 for segment in segments[1:])
+
+
 def test_segments_come_before_the_recording_ends():
     blocks = iter([features_of(*[*phrase(5), (65, -12)] * 12)] * 100)
     next(split_at_pauses(blocks, SegmentConfig()))
