@@ -8,7 +8,6 @@ trained for one step in a process of its own: first with no index of the manifes
 import argparse
 import gzip
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -31,6 +30,12 @@ from icefall_stable.data.records import Utterance
 
 MAX_DURATION = 30
 WORDS = [f"WORD{number}" for number in range(2000)]
+# A child's peak starts at its parent's size, so the trainer is started from a small process in between.
+PEAK_MEMORY = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def make_corpus(folder: Path, num_cuts: int) -> None:
@@ -41,7 +46,7 @@ def make_corpus(folder: Path, num_cuts: int) -> None:
         soundfile.write(audio, np.random.default_rng(number).normal(0, 0.1, 16000 * seconds), 16000)
         text = " ".join(generator.choices(WORDS, k=2 * seconds))
         utterances.append(Utterance(str(number), str(audio), text, split="train" if number else "dev"))
-    config = PrepareConfig(folder, perturb_speed=False, held_out_share=0, num_jobs=1, tokens=TokenConfig(200))
+    config = PrepareConfig(folder, perturb_speed=False, held_out_share=0, num_jobs=1, tokens=TokenConfig(100))
     prepare(Corpus("large", "none", lambda: utterances), config)
     manifest = folder / "fbank" / "large_cuts_train.jsonl.gz"
     patterns = list(read_jsonl(manifest))
@@ -59,14 +64,11 @@ def train_one_step(data_dir: Path, exp_dir: Path) -> tuple[float, float]:
     """Seconds until the process has trained a step, saved it and ended; and its peak memory in MB."""
     flags = f"--model-size tiny --max-steps 1 --max-duration {MAX_DURATION} --num-workers 0".split()
     command = [sys.executable, "-m", "icefall_stable", "train", "--data-dir", str(data_dir), "--exp-dir", str(exp_dir)]
-    with tempfile.TemporaryFile() as log:
-        started = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen([*command, *flags], stdout=log, stderr=log).pid, 0)
-        seconds = time.perf_counter() - started
-        if status:
-            log.seek(0)
-            sys.exit(log.read().decode())
-    return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", PEAK_MEMORY, *command, *flags], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return time.perf_counter() - started, int(done.stdout.split()[-1]) / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def time_late_start(data_dir: Path) -> tuple[float, float]:

@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import struct
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -22,7 +21,6 @@ AUDIO_SUFFIXES = (
 
 _BLOCK_SAMPLES = 1 << 19
 _FILTER_ZEROS = 16  # zero crossings on each side of the resampling filter
-_UNKNOWN_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe put this or more in the header
 
 
 class AudioError(UserError):
@@ -90,25 +88,6 @@ def read_blocks(
             yield block.mean(axis=1) if channel is None and file.channels > 1 else block[:, channel or 0]
     except RuntimeError as error:
         raise AudioError(f"{name} is damaged or cut short ({_reason(error)}). Copy it again.") from error
-
-
-def missing_seconds(file: soundfile.SoundFile) -> float:
-    """How much audio a WAV file has lost from its end; libsndfile reads the rest without complaint.
-
-    A file counts as cut only if both sizes in its header agree. Otherwise the header is merely wrong.
-    """
-    path = Path(os.fsdecode(file.name))
-    with path.open("rb") as raw:
-        head = raw.read(4096)
-    data_at, format_at = head.find(b"data"), head.find(b"fmt ")
-    if head[:4] != b"RIFF" or not 0 < format_at <= data_at - 24 or data_at + 8 > len(head):
-        return 0.0
-    riff_size, bytes_per_second, data_size = (
-        struct.unpack_from("<I", head, at)[0] for at in (4, format_at + 16, data_at + 4)
-    )
-    if data_size >= _UNKNOWN_WAV_SIZE or riff_size < data_at + data_size or not bytes_per_second:
-        return 0.0
-    return max(0.0, (data_at + 8 + data_size - path.stat().st_size) / bytes_per_second)
 
 
 def change_speed(samples: np.ndarray, factor: float) -> np.ndarray:

@@ -7,7 +7,6 @@ workers and on an utterance's neighbours.
 import math
 
 import numpy as np
-import torch
 
 from icefall_stable.data.config import DataConfig
 
@@ -50,9 +49,13 @@ def _warp(features: np.ndarray, reach: int, generator: np.random.Generator) -> n
 
 
 def _resize(features: np.ndarray, frames: int) -> np.ndarray:
-    """Cubic interpolation along time. With the bins as channels, torch does not also interpolate between them."""
-    image = torch.from_numpy(np.ascontiguousarray(features.T))[None, :, None]
-    return torch.nn.functional.interpolate(image, (1, frames), mode="bicubic", align_corners=False)[0, :, 0].numpy().T
+    """torch's bicubic interpolation, along time only, which is several times as fast."""
+    position = (np.arange(frames) + 0.5) * (len(features) / frames) - 0.5
+    neighbours = np.floor(position)[:, None] + np.arange(-1, 3)  # (frames, 4)
+    x = np.abs(position[:, None] - neighbours)
+    # Keys' cubic kernel with a = -0.75.
+    weights = np.where(x <= 1, (1.25 * x - 2.25) * x * x + 1, -0.75 * (((x - 5) * x + 8) * x - 4)).astype(np.float32)
+    return np.einsum("tk,tkf->tf", weights, features.take(neighbours.astype(np.intp), axis=0, mode="clip"))
 
 
 def _mask(rows: np.ndarray, count: int, width_limit: int, value: float, generator: np.random.Generator) -> None:

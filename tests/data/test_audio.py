@@ -8,14 +8,13 @@ import soundfile
 from icefall_stable.data.audio import (
     AudioError,
     change_speed,
-    missing_seconds,
-    open_audio,
     read_audio,
     resample,
     resample_blocks,
     stream_audio,
 )
 from icefall_stable.data.features import compute_fbank
+from icefall_stable.data.preparation.truncation import is_cut_short
 from tests.data.corpus import write_audio
 
 
@@ -60,8 +59,22 @@ def test_a_wrong_length_in_a_wav_header_is_not_a_truncation(tmp_path, riff_size,
         struct.pack_into("<I", contents, 4, riff_size)
     (tmp_path / "b.wav").write_bytes(contents)
     np.testing.assert_array_equal(read_audio(tmp_path / "b.wav"), read_audio(tmp_path / "a.wav"))
-    with open_audio(tmp_path / "b.wav") as file:
-        assert missing_seconds(file) == 0
+    assert not is_cut_short(tmp_path / "b.wav", 1.3, tolerance=0.25)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "tag"),
+    [("wav", b""), ("ogg", b""), ("mp3", b""), ("mp3", b"ID3\3\0\0\0\0\1\0" + bytes(128))],
+    ids=["wav", "ogg", "mp3", "tagged-mp3"],
+)
+def test_a_file_that_lost_its_end_is_told_from_a_whole_one(tmp_path, suffix, tag):
+    if suffix.upper() not in soundfile.available_formats():
+        pytest.skip(f"this libsndfile has no {suffix}")
+    path = write_audio(tmp_path / f"a.{suffix}", "ONE TWO " * 9)
+    whole = tag + path.read_bytes()
+    for contents, cut_short in [(whole, False), (whole[: -len(whole) // 4], True)]:
+        path.write_bytes(contents)
+        assert is_cut_short(path, len(read_audio(path)) / 16000, tolerance=0.25) is cut_short
 
 
 @pytest.mark.parametrize(("contents", "cause"), [(None, "does not exist"), (b"", "is empty"), (b"x" * 99, "as audio")])

@@ -88,8 +88,10 @@ def test_librispeech_holds_out_speakers_and_mixes_in_musan(recipe, publisher, tm
     assert added[added > 0].min() > 0.0099 and added.max() < 0.101
 
 
-def test_a_folder_that_icefall_prepared(tmp_path, monkeypatch):
-    from lhotse import CutSet, Fbank, LilcomChunkyWriter, Recording, SupervisionSegment
+@pytest.mark.parametrize("storage", ["lilcom_chunky", "lilcom_files", "numpy_files"])
+def test_a_folder_that_icefall_prepared(tmp_path, monkeypatch, storage):
+    from lhotse import CutSet, Fbank, Recording, SupervisionSegment
+    from lhotse.features.io import get_writer
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data" / "fbank").mkdir(parents=True)
@@ -97,8 +99,8 @@ def test_a_folder_that_icefall_prepared(tmp_path, monkeypatch):
     for seed, part in enumerate(LIBRISPEECH + HELD_OUT):
         cut = Recording.from_file(write_audio(Path(f"{part}.flac"), "ONE TWO " * 7, seed=seed)).to_cut()
         cut.supervisions = [SupervisionSegment(part, part, 0, cut.duration, text="ONE")]
-        storage = {"storage_path": f"data/fbank/librispeech_feats_{part}", "storage_type": LilcomChunkyWriter}
-        cuts[part] = CutSet.from_cuts([cut]).compute_and_store_features(Fbank(), progress_bar=False, **storage)
+        where = {"storage_path": f"data/fbank/librispeech_feats_{part}", "storage_type": get_writer(storage)}
+        cuts[part] = CutSet.from_cuts([cut]).compute_and_store_features(Fbank(), progress_bar=False, **where)
     cuts["train-all-shuf"] = CutSet.from_cuts(cut for part in LIBRISPEECH for cut in cuts[part])
     cuts["test-other"] = CutSet.from_cuts([cuts["test-other"][0].truncate(offset=4.5, duration=1, preserve_id=True)])
     for part, part_cuts in cuts.items():

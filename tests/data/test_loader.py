@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from icefall_stable.data.augment import mix_noise, spec_augment
+from icefall_stable.data.augment import _resize, mix_noise, spec_augment
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.features import PADDING_VALUE
 from icefall_stable.data.loader import TrainLoader, eval_batches
@@ -216,6 +216,13 @@ def test_spec_augment_masks_as_much_as_lhotse():
     random.seed(0), torch.manual_seed(0)
     theirs = SpecAugment(time_warp_factor=None)(torch.from_numpy(features).repeat(400, 1, 1)).numpy()
     np.testing.assert_allclose(masked_shares(ours), masked_shares(theirs), rtol=0.12)
+
+
+@pytest.mark.parametrize("frames", [1, 37, 100, 180])
+def test_stretching_is_torchs_bicubic_interpolation(frames):
+    image = torch.from_numpy(flat(100))[None, None].double()
+    expected = torch.nn.functional.interpolate(image, (frames, 80), mode="bicubic", align_corners=False)[0, 0]
+    np.testing.assert_allclose(_resize(flat(100), frames), expected, atol=1e-5)
 
 
 def test_warping_moves_time_by_at_most_the_factor():

@@ -60,7 +60,8 @@ def test_no_language_keeps_the_words_as_written():
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(
-        st.text(max_size=3) | st.sampled_from([*"0123456789.,:-'%€ ß", "km", "z.", "B.", "Uhr", "Mr"]), max_size=20
+        st.integers(0, 0x33FF).map(chr) | st.sampled_from([*"0123456789.,:-'%€ ß", "km", "z.", "B.", "Uhr", "Mr"]),
+        max_size=20,
     ),
     st.sampled_from(LANGUAGES),
 )

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from icefall_stable.data.audio import SAMPLE_RATE, AudioError, missing_seconds, open_audio, read_blocks, resample
+from icefall_stable.data.audio import SAMPLE_RATE, AudioError, open_audio, read_blocks, resample
 from icefall_stable.data.cuts import load_features
 from icefall_stable.data.features import FRAME_SHIFT, compute_fbank
+from icefall_stable.data.preparation.truncation import is_cut_short
 from icefall_stable.data.records import Problem, Utterance
 
 MAX_SECONDS = 600.0
@@ -89,17 +90,18 @@ def _read_samples(found: Examination, path: str) -> np.ndarray:
         with open_audio(path) as file:
             blocks = read_blocks(file, utterance.start, wanted, utterance.channel)
             samples = np.concatenate([np.zeros(0, np.float32), *blocks])
-            lost = missing_seconds(file)
             found.file_rate, found.file_channels = file.samplerate, file.channels
             seconds = len(samples) / file.samplerate
             reached_end = len(samples) < round(wanted * file.samplerate) and len(samples) > 0
             found.file_seconds = utterance.start + seconds if reached_end else file.frames / file.samplerate
+        is_whole_file = utterance.duration is None and utterance.start == 0
+        cut_short = is_whole_file and is_cut_short(Path(path), seconds, DURATION_TOLERANCE)
     except (AudioError, OSError) as error:
         raise _Unusable("unreadable", str(error)) from error
     if seconds > MAX_SECONDS:
         raise _Unusable("too-long", f"{path} lasts over {MAX_SECONDS:g} s; give start and end times for its sentences")
-    if lost > DURATION_TOLERANCE and utterance.duration is None:
-        raise _Unusable("truncated", f"{path} is cut short: {lost:.2f} s that its header promises are missing")
+    if cut_short:
+        raise _Unusable("truncated", f"{path} is cut short after {seconds:.2f} s; copy it again")
     _check_duration(found, path, seconds)
     _check_signal(found, path, samples)
     return resample(samples, Fraction(SAMPLE_RATE, found.file_rate))

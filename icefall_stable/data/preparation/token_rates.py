@@ -100,7 +100,7 @@ def measure_alternatives(cuts: Sequence[tuple[str, float]], chosen: TokenConfig)
 
 
 def recommend(rates: Sequence[TokenRate], chosen: TokenConfig) -> str:
-    """Prefers subsampling by 4, which is over twice as fast; then the chosen tokens; then the fewest."""
+    """Prefers subsampling by 4, which halves the frames; then the chosen tokens; then the fewest."""
     comfortable = [rate for rate in rates if rate.comfortable]
     if not comfortable:
         best = min(rates, key=lambda rate: rate.percentile_99)

@@ -15,6 +15,7 @@ from icefall_stable.data.preparation.listing import fingerprint
 from icefall_stable.data.preparation.report import REPORT_NAME, write_report
 from icefall_stable.data.preparation.vocabulary import even_sample, train_tokenizer
 from icefall_stable.data.prepared import PreparedData
+from icefall_stable.data.records import Problem
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
 from icefall_stable.files import atomic_path, write_text
@@ -56,7 +57,8 @@ def report_tokens(config: PrepareConfig) -> None:
     """Log and write the unknown-token rates, the utterances with T < S, and a recommended setting."""
     folder = config.data_dir / config.tokens.folder_name
     data = PreparedData(DataConfig(data_dir=config.data_dir, bpe_model=folder / "bpe.model"))
-    tokenizer, problems = data.tokenizer, []
+    tokenizer = data.tokenizer
+    problems: list[Problem] = []
     total: Counter[str] = Counter()
     unknown: Counter[str] = Counter()
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sentencepiece
 
@@ -36,6 +36,9 @@ def train_tokenizer(texts: Iterable[str], token_type: str, vocab_size: int) -> T
         vocab_size = _UNLIMITED_VOCABULARY
     elif vocab_size < smallest:
         raise UserError(f"--vocab-size must be at least {smallest} to hold every character, not {vocab_size}.")
+    # A word model would add "▁<blk>" beside a user-defined "<blk>", which moves the ids.
+    kind = "control_symbols" if token_type == "word" else "user_defined_symbols"
+    symbols: dict[str, Any] = {kind: [BLANK, "<sos/eos>"]}
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -46,8 +49,7 @@ def train_tokenizer(texts: Iterable[str], token_type: str, vocab_size: int) -> T
             hard_vocab_limit=False,
             character_coverage=1.0,
             required_chars="".join(sorted(characters)) if len(sentences) >= MAX_SENTENCES // 2 else "",
-            # A word model would add "▁<blk>" beside a user-defined "<blk>", which moves the ids.
-            **{"control_symbols" if token_type == "word" else "user_defined_symbols": [BLANK, "<sos/eos>"]},
+            **symbols,
             unk_id=2,
             bos_id=-1,
             eos_id=-1,

@@ -75,11 +75,11 @@ class RowReader:
     def record(self, row: Mapping[Any, Any], columns: Columns, place: str) -> Record:
         values = {field: row.get(key) for field, (key, _) in columns.items()}
         name = _name(values.get("id"))
-        audio = values["audio"].strip() if isinstance(values.get("audio"), str) else ""
+        audio = path.strip() if isinstance(path := values.get("audio"), str) else ""
         try:
             if not audio:
                 raise ValueError("it names no audio file")
-            if not isinstance(text := values.get("text"), str | int | float) or isinstance(text, bool) or text != text:
+            if type(text := values.get("text")) not in (str, int):
                 raise ValueError("it has no text")
             times = {
                 field: self._seconds(field, values[field], columns[field][1]) for field in _TIMES if field in values

@@ -1,6 +1,7 @@
 """A folder of audio files with a .txt beside each. Subfolders name splits (train, dev, test) and speakers."""
 
 import itertools
+import logging
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from icefall_stable.data.sources.fields import split_name
 from icefall_stable.data.sources.paths import walk_files
 from icefall_stable.data.sources.text_files import read_text_lines
 from icefall_stable.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 MAX_TRANSCRIPT_BYTES = 1 << 20
 
@@ -31,8 +34,13 @@ def read_folder(root: Path) -> Iterator[Record]:
         split = folder_split(parts[0]) if parts else None
         speaker = next(iter(parts[1:] if split else parts), None)
         texts = {_key(path.stem): path for path in files if path.suffix.lower() == ".txt"}
+        recordings = [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
+        if texts and not recordings:
+            # Such as a data or experiment folder that was made inside the source.
+            logger.info("%s has %d .txt file(s) and no audio, and is passed over.", folder, len(texts))
+            continue
         unused = dict(texts)
-        for audio in (path for path in files if path.suffix.lower() in AUDIO_SUFFIXES):
+        for audio in recordings:
             key = _key(audio.name) if _key(audio.name) in texts else _key(audio.stem)
             if key not in texts:
                 yield Problem(audio.stem, "no-text", f"there is no {audio.stem}.txt beside {audio}")
