@@ -15,12 +15,15 @@ from torch import Tensor
 from icefall_stable.data import audio
 from icefall_stable.data.audio import AUDIO_SUFFIXES, SAMPLE_RATE, AudioError
 from icefall_stable.data.features import FRAME_SHIFT, compute_fbank
+from icefall_stable.data.preparation.truncation import is_cut_short
+from icefall_stable.data.records import printable
 
 logger = logging.getLogger(__name__)
 
 # soundfile cannot read these, so they go through ffmpeg.
 _FFMPEG_SUFFIXES = (".m4a", ".m4b", ".mp4", ".mov", ".3gp", ".aac", ".amr", ".wma", ".webm", ".mka", ".mkv")
 _BLOCK_SAMPLES = 30 * SAMPLE_RATE
+_HARMLESS_LOSS = 0.05  # seconds
 _SHIFT = round(FRAME_SHIFT * SAMPLE_RATE)
 
 
@@ -46,10 +49,12 @@ def file_samples(path: Path) -> Iterator[np.ndarray]:
     if path.suffix.lower() in _FFMPEG_SUFFIXES and path.is_file():
         yield from _ffmpeg_samples(path)
         return
-    with audio.open_audio(path) as file:
-        if missing := audio.missing_seconds(file):
-            logger.warning("%s is cut short: its last %.2f s are missing.", path, missing)
-    yield from audio.stream_audio(path)
+    seconds = 0.0
+    for block in audio.stream_audio(path):
+        seconds += len(block) / SAMPLE_RATE
+        yield block
+    if is_cut_short(path, seconds, _HARMLESS_LOSS):
+        logger.warning("%s is cut short: only its first %.2f s are there.", printable(str(path)), seconds)
 
 
 def array_samples(samples: np.ndarray | Tensor, sample_rate: int) -> Iterator[np.ndarray]:

@@ -128,7 +128,7 @@ def test_a_cut_wav_is_transcribed_with_a_warning(run, tmp_path):
     path.write_bytes(path.read_bytes()[: -2 * 6400])
     status, out, err = run(path)
     assert (status, out) == (0, "ONE FIVE\n")
-    assert "last 0.40 s are missing" in err
+    assert "only its first 0.90 s are there" in err
 
 
 def test_folders_give_names_that_stay_on_one_line(run, tmp_path):

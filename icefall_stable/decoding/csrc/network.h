@@ -148,8 +148,8 @@ class Scorer {
     for_vectors<float>(dim, [&](int64_t i, int64_t n) {
       Floats sum{};
       for (size_t position = 0; position < tokens_.size(); ++position)
-        if (tokens_[position] != kNone)
-          sum += load(network_.taps + position * dim + i, n) * load(network_.embedding + tokens_[position] * dim + i, n);
+        if (const int64_t token = tokens_[position]; token != kNone)
+          sum += load(network_.taps + position * dim + i, n) * load(network_.embedding + token * dim + i, n);
       store(out + i, vmax(Floats{}, sum), n);
     });
   }
