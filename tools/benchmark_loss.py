@@ -151,10 +151,12 @@ def gradient_errors(batch: Batch, peers: list[str]) -> dict[str, float]:
     result = our_losses(batch)
     ranges = result.begin[:, :, None] + torch.arange(int(result.widths.max()), device=result.begin.device)
     del result
-    wide = [x.detach().double().requires_grad_() for x in batch.inputs]
-    rest = {"boundary": batch.boundary, "reduction": "sum"}
-    simple = losses.rnnt_loss_smoothed(wide[1], wide[0], batch.symbols, 0, LM_ONLY_SCALE, 0.0, **rest)  # type: ignore[arg-type]
-    loss = SIMPLE_WEIGHT * simple + losses.fused_pruned_loss(*wide[2:], batch.symbols, ranges, 0, batch.boundary)  # type: ignore[call-arg,arg-type]
+    simple_am, simple_lm, am, lm, weight, bias = wide = [x.detach().double().requires_grad_() for x in batch.inputs]
+    rest: dict[str, Any] = {"boundary": batch.boundary, "reduction": "sum"}
+    simple = losses.rnnt_loss_smoothed(simple_lm, simple_am, batch.symbols, 0, LM_ONLY_SCALE, 0.0, **rest)
+    loss = SIMPLE_WEIGHT * simple + losses.fused_pruned_loss(
+        am, lm, weight, bias, batch.symbols, ranges, 0, batch.boundary
+    )
     exact = [loss.detach(), *torch.autograd.grad(loss, wide)]
     worst = {}
     for name in (OURS, *peers):

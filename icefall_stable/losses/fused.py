@@ -5,7 +5,6 @@ recursion and straight back through the joiner, while their logits are still at 
 get the same weight. When they do not, the backward pass computes the logits again: four matrix products, not three.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,127 +19,13 @@ from icefall_stable.losses.inputs import (
     check_band,
     check_shape,
     reduce_losses,
-    to_device,
     without_autocast,
 )
-from icefall_stable.losses.kernels.layout import NEVER, PADDING, Output, negligible
+from icefall_stable.losses.joiner import Joiner, list_nodes
+from icefall_stable.losses.kernels.layout import NEVER, Output, negligible
 from icefall_stable.losses.recursion import constrain, negate, penalize_delay, sweep
 
-# The size of a working buffer. On the CPU it should stay in the cache; a GPU wants few, large launches.
-CHUNK_BYTES = {"cpu": 8 << 20, "other": 64 << 20}
-LEAST_CHUNK_NODES = 512  # smaller matrix products are slow
 KEPT_LOGITS_BYTES = 128 << 20  # an utterance with more logits than this has them computed twice
-
-
-class _Nodes(NamedTuple):
-    """The band's N nodes, in the order utterance, frame, position."""
-
-    starts: list[int]  # each utterance's first node, and N
-    utterances: Tensor
-    am_rows: Tensor  # into am as (B T, J); -1 for a position beyond the transcript
-    lm_rows: Tensor  # into lm as (B (S + 1), J)
-    tokens: Tensor
-    slots: Tensor  # into the band's arcs (B, R, T), flattened
-
-
-def _list_nodes(band: Band, lattices: Lattices) -> _Nodes:
-    device = band.begin.device
-    widths = [min(width, span.s1 + 1) for width, span in zip(band.host_widths, lattices.spans, strict=True)]
-    counts = [width * (span.t1 - span.t0) for width, span in zip(widths, lattices.spans, strict=True)]
-    starts = [0, *itertools.accumulate(counts)]
-    table = to_device([counts, starts[:-1], widths], device)
-    b = torch.repeat_interleave(table[0], output_size=starts[-1]) if counts else table[0]
-    index, width = torch.arange(starts[-1], device=device) - table[1][b], table[2][b]
-    frames = torch.div(index, width, rounding_mode="floor")
-    rows, frames = index - frames * width, frames + lattices.boundary[:, 1][b]
-    am_rows = b * lattices.T + frames
-    lm_rows = b * (lattices.S + 1) + band.begin.flatten()[am_rows] + rows
-    tokens = lattices.tokens.flatten()[lm_rows]
-    slots = (b * band.max_width + rows) * lattices.T + frames
-    return _Nodes(starts, b, am_rows.masked_fill(tokens == PADDING, -1), lm_rows, tokens, slots)
-
-
-def _even_slices(start: int, stop: int, most: int) -> Iterator[slice]:
-    pieces = -((start - stop) // most)
-    for piece in range(pieces):
-        yield slice(start + (stop - start) * piece // pieces, start + (stop - start) * (piece + 1) // pieces)
-
-
-class _Joiner:
-    """logits = weight tanh(am[t] + lm[s]) + bias at chosen nodes, in reused buffers, and the gradients of all four."""
-
-    def __init__(self, inputs: tuple[Tensor, ...], nodes: _Nodes, lattices: Lattices) -> None:
-        self.am, self.lm, self.weight, self.bias = inputs
-        self.nodes, self.kernels, self.blank = nodes, lattices.kernels, lattices.blank
-        self.on_cpu = not self.kernels.runs_ahead(self.am.device)
-        self.node_bytes = max(self.weight.shape) * self.weight.element_size()
-        self.chunk_nodes = max(LEAST_CHUNK_NODES, CHUNK_BYTES["cpu" if self.on_cpu else "other"] // self.node_bytes)
-        self._buffers: dict[str, Tensor] = {}
-
-    def buffer(self, name: str, rows: int, columns: int) -> Tensor:
-        if name not in self._buffers or len(self._buffers[name]) < rows:
-            self._buffers.pop(name, None)
-            capacity = max(rows, min(self.chunk_nodes, self.nodes.starts[-1]))
-            self._buffers[name] = self.kernels.empty((capacity, columns), self.weight)
-        return self._buffers[name][:rows]
-
-    def zero_gradients(self) -> list[Tensor]:
-        return [self.kernels.empty(x.shape, x).zero_() for x in (self.am, self.lm, self.weight, self.bias)]
-
-    def _hidden(self, am_rows: Tensor, lm_rows: Tensor) -> Tensor:
-        hidden = self.buffer("hidden", len(am_rows), self.weight.shape[1])
-        self.kernels.joiner_hidden(self.am.flatten(0, 1), self.lm.flatten(0, 1), am_rows, lm_rows, hidden)
-        return hidden
-
-    def arcs(self, part: slice, kept_logits: Tensor | None) -> list[Tensor]:
-        """The token arcs, blank arcs and normalizers of the nodes in `part`, whose logits go to `kept_logits`."""
-        results = []
-        for chunk in _even_slices(part.start, part.stop, self.chunk_nodes):
-            hidden = self._hidden(self.nodes.am_rows[chunk], self.nodes.lm_rows[chunk])
-            if kept_logits is None:
-                logits = self.buffer("logits", len(hidden), len(self.bias))
-            else:
-                logits = kept_logits[chunk.start - part.start : chunk.stop - part.start]
-            torch.addmm(self.bias, hidden, self.weight.t(), out=logits)
-            results.append(self.kernels.row_arcs(logits, self.nodes.tokens[chunk], self.blank))
-        if not results:
-            return [self.bias.new_empty(shape) for shape in (0, 0, (0, 2))]
-        return [torch.cat(pieces) for pieces in zip(*results, strict=True)]
-
-    def add_gradients(
-        self, gradients: list[Tensor], part: slice, arc_grads: Tensor, normalizer: Tensor, kept_logits: Tensor | None
-    ) -> None:
-        """Take `arc_grads` (2, nodes in `part`), for token and blank, back to the inputs."""
-        am_grad, lm_grad, weight_grad, bias_grad = gradients
-        used = (arc_grads != 0).any(0)
-        # Leaving out nodes that no path uses needs their number, for which a GPU should not be kept waiting.
-        chosen = used.nonzero().squeeze(1) if self.on_cpu else torch.arange(len(used), device=used.device)
-        am_rows = self.nodes.am_rows[part].masked_fill(~used, -1)[chosen]
-        lm_rows, tokens, arc_grads = (
-            self.nodes.lm_rows[part][chosen],
-            self.nodes.tokens[part][chosen],
-            arc_grads[:, chosen],
-        )
-        for chunk in _even_slices(0, len(chosen), self.chunk_nodes):
-            hidden = self._hidden(am_rows[chunk], lm_rows[chunk])
-            logits_grad = self.buffer("logits", len(hidden), len(self.bias))
-            source: tuple[Tensor, Tensor, Tensor | None]
-            if kept_logits is None:
-                source = (
-                    torch.addmm(self.bias, hidden, self.weight.t(), out=logits_grad),
-                    normalizer[chosen[chunk]],
-                    None,
-                )
-            else:
-                source = kept_logits, normalizer, chosen[chunk]
-            token_grad, blank_grad = arc_grads[:, chunk]
-            self.kernels.row_arcs_grad(*source, tokens[chunk], self.blank, token_grad, blank_grad, logits_grad)
-            weight_grad.addmm_(logits_grad.t(), hidden)
-            bias_grad += logits_grad.sum(0)
-            hidden_grad = torch.mm(logits_grad, self.weight, out=self.buffer("hidden_grad", *hidden.shape))
-            self.kernels.joiner_hidden_grad(
-                hidden, hidden_grad, am_rows[chunk], lm_rows[chunk], am_grad.flatten(0, 1), lm_grad.flatten(0, 1)
-            )
 
 
 def _groups(starts: list[int], most_nodes: int) -> Iterator[slice]:
@@ -191,8 +76,8 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, *inputs: Tensor) -> Tensor:
         band, lattices = plan.band, plan.lattices
-        nodes = _list_nodes(band, lattices)
-        joiner = _Joiner(inputs, nodes, lattices)
+        nodes = list_nodes(band, lattices)
+        joiner = Joiner(inputs, nodes, lattices)
         gradients = joiner.zero_gradients() if plan.eager else None
         results = []
         for group in _groups(nodes.starts, joiner.chunk_nodes if plan.eager else nodes.starts[-1]):
@@ -226,7 +111,7 @@ class _FusedLoss(torch.autograd.Function):
 
         del gradients
         arc_grads, normalizer, *inputs = ctx.saved_tensors
-        joiner = _Joiner(tuple(inputs), nodes, plan.lattices)
+        joiner = Joiner(tuple(inputs), nodes, plan.lattices)
         gradients, weights = joiner.zero_gradients(), weights[nodes.utterances]
         arc_grads = (arc_grads * weights).masked_fill(weights == 0, 0.0)
         joiner.add_gradients(gradients, slice(0, nodes.starts[-1]), arc_grads, normalizer, None)

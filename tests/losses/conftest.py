@@ -23,6 +23,12 @@ NATIVE = ["native", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 ALL = ["torch", *NATIVE, pytest.param("k2", marks=pytest.mark.k2)]
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip("needs a GPU"))
+
+
 def require(available, what):
     """CI has everything but a GPU, so there a missing tool is a failure."""
     if not available:
@@ -38,8 +44,6 @@ def k2():
 
 @pytest.fixture
 def gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     return torch.device("cuda", torch.cuda.current_device())
 
 

@@ -33,7 +33,8 @@ class InBoundsKernels(NativeKernels):
 @pytest.fixture(scope="module")
 def check():
     """Compares a back end with the reference, on more positions, frames and tokens than a warp, tile or slice holds."""
-    problems = [make_problem([(33, 69)], vocab_size=34), make_problem([(3, 40), (2, 38)], "modified")]
+    # Flat logits, so that no two bands keep the same mass to within rounding.
+    problems = [make_problem([(33, 69)], vocab_size=34, std=0.2), make_problem([(3, 40), (2, 38)], "modified", std=0.2)]
     problems[1].am[1, 35, 0] = math.nan
     problems = [p.cast(torch.float64) for p in problems]
     expected = [every_kernel(OnDevice(Kernels(), CPU), p) for p in problems]

@@ -28,6 +28,25 @@ def test_the_benchmark_runs_k2(k2, tmp_path):
     assert benchmark(tmp_path, "--no-memory")["k2"]["error"] < 1e-2
 
 
+def test_install_k2_picks_the_newest_wheel_for_this_torch(tmp_path):
+    """With a stand-in for torch and k2, a local list of wheels, and a pip that only prints its arguments."""
+    (tmp_path / "torch.py").write_text("__version__ = '2.5.1+cu121'\nclass version: cuda = '12.1'\n")
+    (tmp_path / "k2.py").touch()
+    (tmp_path / "pip.py").write_text("import sys; print(*sys.argv[1:])")
+    tag = "cp{}{}".format(*sys.version_info)
+    builds = ["20250101%2Bcuda12.1.torch2.5.1", "20250301%2Bcuda12.1.torch2.5.1", "20250601%2Bcuda12.4.torch2.5.1"]
+    links = [f'<a href="k2-1.24.4.dev{build}-{tag}-{tag}-linux_x86_64.whl">' for build in builds]
+
+    def install(lines):
+        (tmp_path / "cuda.html").write_text("\n".join(lines))
+        flags = ["--python", sys.executable, "--wheel-page", (tmp_path / "cuda.html").as_uri()]
+        return subprocess.run([TOOLS / "install_k2.sh", *flags], cwd=tmp_path, capture_output=True, text=True)
+
+    assert "k2==1.24.4.dev20250301+cuda12.1.torch2.5.1" in install(links).stdout
+    refused = install(links[2:])
+    assert refused.returncode == 2 and "no wheel for cuda12.1.torch2.5.1" in refused.stderr
+
+
 @pytest.mark.parametrize("script", ["install_k2.sh", "gpu_check.sh"])
 def test_scripts_refuse_unknown_flags(script):
     result = subprocess.run([TOOLS / script, "--fast"], capture_output=True, text=True)

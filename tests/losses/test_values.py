@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from icefall_stable.losses import fused
+from icefall_stable.losses import fused, joiner
 from tests.losses import oracle
 from tests.losses.conftest import NATIVE
 from tests.losses.oracle import LOSSES, TYPES, assert_close, compute, expect, loss_inputs, make_problem, run
@@ -133,8 +133,8 @@ def test_hat_loss(api):
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_fused_loss_in_many_pieces(api, monkeypatch, kept_bytes, reduction):
-    monkeypatch.setattr(fused, "CHUNK_BYTES", {"cpu": 0, "other": 0})
-    monkeypatch.setattr(fused, "LEAST_CHUNK_NODES", 11)
+    monkeypatch.setattr(joiner, "CHUNK_BYTES", {"cpu": 0, "other": 0})
+    monkeypatch.setattr(joiner, "LEAST_CHUNK_NODES", 11)
     monkeypatch.setattr(fused, "KEPT_LOGITS_BYTES", kept_bytes)
     p = make_problem([(1, 2), (0, 3), (2, 0), (5, 9), (1, 1), (4, 7)], std=8.0)
     found = oracle.with_gradients(lambda x: compute(api, "fused", p, x, reduction), loss_inputs("fused", p))

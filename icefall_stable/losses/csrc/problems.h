@@ -22,12 +22,18 @@ constexpr int64_t kNoArc = -1;
 constexpr int kWrongArguments = -1;
 
 template <class T>
-ANYWHERE T smaller(T a, T b) { return b < a ? b : a; }
+ANYWHERE T smaller(T a, T b) {
+  return b < a ? b : a;
+}
 template <class T>
-ANYWHERE T larger(T a, T b) { return b > a ? b : a; }
+ANYWHERE T larger(T a, T b) {
+  return b > a ? b : a;
+}
 // NaN or +inf, which is no log-probability.
 template <class T>
-ANYWHERE bool is_broken(T x) { return !(x < T(INFINITY)); }
+ANYWHERE bool is_broken(T x) {
+  return !(x < T(INFINITY));
+}
 
 // One row of `boundary`: paths run from node (s0, t0) to node (s1, t1).
 struct Span {
@@ -55,8 +61,8 @@ struct Lattice {
   const Span* spans;
   int64_t B, S, T, px_rows, px_columns, py_rows, regular;
   Output output;
-  double least;       // occupancies below this would be denormal, and become 0
-  double* total;      // (B,)
+  double least;   // occupancies below this would be denormal, and become 0
+  double* total;  // (B,)
   Real *px_out, *py_out;
   double* scratch;  // (B, 4, S + 3)
 
@@ -150,7 +156,9 @@ struct RowArcsGrad {
 
 // Probabilities below this change no float32 gradient, and their denormal products would slow the matrix products.
 template <class Real>
-ANYWHERE Real least_probability() { return sizeof(Real) == 4 ? Real(1e-16) : Real(1e-100); }
+ANYWHERE Real least_probability() {
+  return sizeof(Real) == 4 ? Real(1e-16) : Real(1e-100);
+}
 
 // hidden[n] = tanh(am[am_rows[n]] + lm[lm_rows[n]]), or 0 where am_rows[n] is negative.
 template <class Real>
@@ -213,6 +221,7 @@ struct WindowBounds {
 template <class Real>
 struct SearchBounds {
   enum Type : int64_t { kRegular, kModified, kConstrained };
+  static constexpr double kLevel = 1e100;
 
   const Real *token_share, *blank_share;
   const Span* spans;
@@ -220,8 +229,8 @@ struct SearchBounds {
   int64_t B, S, T, px_columns, max_width;
   Type type;
   double least_share;  // shares are raised to this, so that even hopeless windows can be ranked
-  // (B, 2, S + 1, max_width + 2), for even and odd frames. A window's survivor is its log mass, then how that mass is
-  // spread over the window's positions and the one above.
+  // (B, 2, S + 1, max_width + 2), for even and odd frames. A window's survivor is a level, and then the probability at
+  // each of the window's positions and the one above, times kLevel ^ level. That keeps any range without logarithms.
   double* survivors;
   int32_t* parents;  // (B, T, S + 1)
   int64_t* begin;
@@ -236,41 +245,51 @@ struct SearchBounds {
     for (int64_t i = 0; i < band.width + 2; ++i) before[i] = i == 1 + band.span.s0 - band.first;
   }
 
-  // Takes `spread`, which belongs to window `from`, through frame t inside `window`. Returns the mass that is left.
-  ANYWHERE double advance(int64_t b, const BandLimits& band, int64_t t, int64_t from, const double* spread,
-                          int64_t window, double* result) const {
-    double kept = 0, climbing = 0;
-    for (int64_t r = 0; r < band.width; ++r) {
-      const int64_t s = window + r;
-      const double node = (s - from <= band.width ? spread[s - from] : 0) + (type == kRegular ? climbing : 0);
-      double leaving = type == kRegular ? 0 : climbing;
-      if (s <= band.span.s1) leaving += node * larger<double>(least_share, blank_share[(b * (S + 1) + s) * T + t]);
-      climbing = s < band.span.s1 ? node * larger<double>(least_share, token_share[(b * S + s) * px_columns + t]) : 0;
-      kept += leaving;
-      if (result) result[r] = leaving;
-    }
-    if (type != kModified) climbing = 0;  // the other types need the blank of the position above the window
-    if (result) result[band.width] = climbing;
-    return kept + climbing;
+  ANYWHERE double token(int64_t b, const BandLimits& band, int64_t s, int64_t t) const {
+    return s < band.span.s1 ? larger<double>(least_share, token_share[(b * S + s) * px_columns + t]) : 0;
+  }
+  ANYWHERE double blank(int64_t b, const BandLimits& band, int64_t s, int64_t t) const {
+    return s <= band.span.s1 ? larger<double>(least_share, blank_share[(b * (S + 1) + s) * T + t]) : 0;
   }
 
-  // Chooses the best predecessor for `window` at frame t, the highest among equals.
+  // Chooses the predecessor that keeps the most through frame t inside `window`, the highest among equals.
   ANYWHERE void extend(int64_t b, const BandLimits& band, int64_t t, int64_t window) const {
+    const int64_t R = band.width;
+    double* const after = survivor(b, t, window);
+
+    // First, the share of each position's mass that gets through. Only a modified path may leave by the top token.
+    double* const through = after + 1;
+    double above = type == kModified;
+    for (int64_t r = R - 1; r >= 0; --r) {
+      through[r] = blank(b, band, window + r, t) + token(b, band, window + r, t) * above;
+      above = type == kRegular ? through[r] : 1;
+    }
+
     const int64_t lowest = t == band.span.t0 ? band.first : larger(window - band.step, band.lowest(t - 1));
     int64_t parent = smaller(window, band.highest(t - 1));
-    double best = kNever;
+    double best = 0, best_level = INFINITY;
     for (int64_t from = parent; from >= lowest; --from) {
       const double* before = survivor(b, t - 1, from);
-      if (before[0] <= best) continue;  // advancing can only lose mass
-      const double mass = before[0] + log(advance(b, band, t, from, before + 1, window, nullptr));
-      if (mass > best) best = mass, parent = from;
+      const int64_t rise = window - from;
+      double kept = 0, level = before[0];
+      for (int64_t r = 0; r < R && r + rise <= R; ++r) kept += before[1 + rise + r] * through[r];
+      if (!(kept > 0)) continue;
+      while (kept < 1 / kLevel) kept *= kLevel, ++level;
+      if (level < best_level || (level == best_level && kept > best)) best = kept, best_level = level, parent = from;
     }
-    double* after = survivor(b, t, window);
-    const double kept = advance(b, band, t, parent, survivor(b, t - 1, parent) + 1, window, after + 1);
-    const double reciprocal = kept > 1e-300 ? 1 / kept : 0;
-    for (int64_t r = 0; r <= band.width; ++r) after[1 + r] *= reciprocal;
-    after[0] = best;
     parents[(b * T + t) * (S + 1) + window] = int32_t(parent);
+
+    const double* before = survivor(b, t - 1, parent);
+    const int64_t rise = window - parent;
+    double climbing = 0;
+    for (int64_t r = 0; r < R; ++r) {
+      const double node = (r + rise <= R ? before[1 + rise + r] : 0) + (type == kRegular ? climbing : 0);
+      after[1 + r] = node * blank(b, band, window + r, t) + (type == kRegular ? 0 : climbing);
+      climbing = node * token(b, band, window + r, t);
+    }
+    after[1 + R] = type == kModified ? climbing : 0;
+    for (after[0] = before[0]; best > 0 && after[0] < best_level; ++after[0])
+      for (int64_t r = 0; r <= R; ++r) after[1 + r] *= kLevel;
   }
 
   ANYWHERE void trace_back(int64_t b, const BandLimits& band) const {
@@ -283,8 +302,9 @@ struct SearchBounds {
   }
 };
 
-// CTC over the L = 2 S + 1 states blank, token, blank, ..., blank. A path stays, moves on by one state, or skips a blank
-// between different tokens. A state's occupancy is exp(alpha + beta - total), where only alpha includes its emission.
+// CTC over the L = 2 S + 1 states blank, token, blank, ..., blank. A path stays, moves on by one state, or skips a
+// blank between different tokens. A state's occupancy is exp(alpha + beta - total), where only alpha includes its
+// emission.
 template <class Real>
 struct Ctc {
   const Real* emissions;  // (B, T, L)
@@ -304,10 +324,10 @@ struct Ctc {
 }  // namespace icefall
 
 // Exports `name`, which runs Problem<float> or Problem<double> through the `run` overload of the including file.
-#define ENTRY_POINT(name, Problem)                                                                            \
+#define ENTRY_POINT(name, Problem)                                                                              \
   extern "C" __attribute__((visibility("default"))) int name(const void* problem, int64_t size, int64_t wide) { \
-    using namespace icefall;                                                                                  \
-    if (size != sizeof(Problem<float>)) return kWrongArguments;                                               \
-    return wide ? run(*static_cast<const Problem<double>*>(problem))                                          \
-                : run(*static_cast<const Problem<float>*>(problem));                                          \
+    using namespace icefall;                                                                                    \
+    if (size != sizeof(Problem<float>)) return kWrongArguments;                                                 \
+    return wide ? run(*static_cast<const Problem<double>*>(problem))                                            \
+                : run(*static_cast<const Problem<float>*>(problem));                                            \
   }

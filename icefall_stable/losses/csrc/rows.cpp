@@ -65,8 +65,9 @@ int run(const JoinerHidden<Real>& p) {
         continue;
       }
       const Real *am = p.am + p.am_rows[n] * p.J, *lm = p.lm + p.lm_rows[n] * p.J;
-      for_vectors<Real>(
-          p.J, [=](int64_t j, int64_t count) { store(out + j, vtanh(load(am + j, count) + load(lm + j, count)), count); });
+      for_vectors<Real>(p.J, [=](int64_t j, int64_t count) {
+        store(out + j, vtanh(load(am + j, count) + load(lm + j, count)), count);
+      });
     }
   });
 }

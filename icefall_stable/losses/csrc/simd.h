@@ -64,7 +64,7 @@ INLINE void store(T* to, Vec<T> v, int64_t count = kLanes<T>) {
   }
 }
 
-// Runs body(i, count) over [0, size), a vector at a time. Pass `count` on to load and store; it is short only at the end.
+// Runs body(i, count) over [0, size), a vector at a time. Pass `count`, short only at the end, to load and store.
 template <class T, class Body>
 INLINE __attribute__((flatten)) void for_vectors(int64_t size, const Body& body) {
   int64_t i = 0;
@@ -131,7 +131,8 @@ INLINE Floats vlog1p_unit(Floats x) { return twice_atanh(x / (2.f + x)); }
 INLINE Floats vlog(Floats x) {
   const Ints exponent = (Ints)((Bits)x - 0x3f3504f3u) >> 23;  // leaves a mantissa between sqrt(1/2) and sqrt(2)
   const Floats mantissa = (Floats)((Bits)x - ((Bits)exponent << 23));
-  Floats y = __builtin_convertvector(exponent, Floats) * 0.693147181f + twice_atanh((mantissa - 1.f) / (mantissa + 1.f));
+  Floats y =
+      __builtin_convertvector(exponent, Floats) * 0.693147181f + twice_atanh((mantissa - 1.f) / (mantissa + 1.f));
   y = x < kInfinity<float> ? y : x;
   y = x < std::numeric_limits<float>::min() ? broadcast(-kInfinity<float>) : y;
   return x < 0.f ? broadcast(std::numeric_limits<float>::quiet_NaN()) : y;
@@ -146,10 +147,10 @@ INLINE Floats vtanh(Floats x) {
 }
 
 // Double precision serves gradient checks and references, so it simply calls the C library.
-#define LANE_BY_LANE(name, function)                                           \
-  inline Doubles name(Doubles x) {                                             \
+#define LANE_BY_LANE(name, function)                                               \
+  inline Doubles name(Doubles x) {                                                 \
     for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = function(x[lane]); \
-    return x;                                                                  \
+    return x;                                                                      \
   }
 LANE_BY_LANE(vabs, std::fabs)
 LANE_BY_LANE(vexp, std::exp)

@@ -124,7 +124,8 @@ void compute_arcs(const SimpleArcs<Real>& problem, int64_t b) {
         p.normalizer[2 * (cell + j) + 1] = 1 / sum;
         problem.py[cell + j] = scale * (u.am.shifted(j, p.blank) + lm_blank - shift - log_sum) + blank_offset;
         if (token >= 0)
-          problem.px[p.token_arc(b, s, t + j)] = scale * (u.am.shifted(j, token) + lm_token - shift - log_sum) + token_offset;
+          problem.px[p.token_arc(b, s, t + j)] =
+              scale * (u.am.shifted(j, token) + lm_token - shift - log_sum) + token_offset;
       }
     }
   }
@@ -132,9 +133,8 @@ void compute_arcs(const SimpleArcs<Real>& problem, int64_t b) {
 
 template <class Real>
 void add_product(Real* out, const Real* a, const Real* b, int64_t size) {
-  for_vectors<Real>(size, [=](int64_t v, int64_t count) {
-    store(out + v, load(out + v, count) + load(a + v) * load(b + v), count);
-  });
+  for_vectors<Real>(
+      size, [=](int64_t v, int64_t count) { store(out + v, load(out + v, count) + load(a + v) * load(b + v), count); });
 }
 
 template <class Real>
@@ -196,7 +196,8 @@ void compute_gradients(const SimpleArcsGrad<Real>& problem, int64_t b) {
     std::fill_n(&am_sums[0], kFrames * stride, Real(0));
     multiply_add<Real>(used, 1, kFrames, u.lm.values + low * stride, am_sums, frames, stride, high - low + 1);
     multiply_add<Real>(used, kFrames, 1, u.am.values, lm_sums + low * stride, high - low + 1, stride, frames);
-    for (int64_t j = 0; j < frames; ++j) add_product<Real>(am_grad + j * V, u.am.values + j * stride, am_sums + j * stride, V);
+    for (int64_t j = 0; j < frames; ++j)
+      add_product<Real>(am_grad + j * V, u.am.values + j * stride, am_sums + j * stride, V);
   }
   if (!any_gradient) return;  // an utterance left out of the loss keeps a zero gradient, even if it holds NaN
 

@@ -15,7 +15,8 @@ Real row_max(const Real* row, int64_t size) {
 template <class Real>
 Real sum_of_exp(const Real* row, int64_t size, Real peak) {
   Vec<Real> sum{};
-  for_vectors<Real>(size, [&](int64_t v, int64_t count) { sum += vexp(load(row + v, count, -kInfinity<Real>) - peak); });
+  for_vectors<Real>(size,
+                    [&](int64_t v, int64_t count) { sum += vexp(load(row + v, count, -kInfinity<Real>) - peak); });
   return sum_lanes(sum);
 }
 

@@ -61,7 +61,7 @@ def best_windows(
 
     _, windows = best(token + blank, 0.0)
     if not legacy:
-        scores, paper_windows = best(blank, F.pad(token, (0, 0, 1, 0))[:, :positions])
+        scores, paper_windows = best(blank, token.roll(1, dims=1)[:, :positions])
         windows = torch.where(scores < rounding_noise(scores.dtype), windows, paper_windows)
     return limits.repair(windows.maximum(limits.first))
 

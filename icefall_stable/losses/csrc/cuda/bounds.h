@@ -15,7 +15,9 @@ KERNEL window_bounds_kernel(const WindowBounds<Real> p) {
       const auto token = [&](int64_t s) {
         return span.s0 <= s && s < span.s1 ? p.px_grad[(b * p.S + s) * p.px_columns + t] : Real(0);
       };
-      const auto blank = [&](int64_t s) { return span.has_position(s) ? p.py_grad[(b * (p.S + 1) + s) * p.T + t] : Real(0); };
+      const auto blank = [&](int64_t s) {
+        return span.has_position(s) ? p.py_grad[(b * (p.S + 1) + s) * p.T + t] : Real(0);
+      };
       Real best;
       const auto best_window = [&](bool legacy) {
         int64_t chosen = band.first;
@@ -51,8 +53,12 @@ KERNEL search_bounds_kernel(const SearchBounds<Real> p) {
 }
 
 template <class Real>
-int run(const WindowBounds<Real>& p) { return launch(window_bounds_kernel<Real>, p.B, threads_for(p.T), p); }
+int run(const WindowBounds<Real>& p) {
+  return launch(window_bounds_kernel<Real>, p.B, threads_for(p.T), p);
+}
 template <class Real>
-int run(const SearchBounds<Real>& p) { return launch(search_bounds_kernel<Real>, p.B, threads_for(p.S + 1), p); }
+int run(const SearchBounds<Real>& p) {
+  return launch(search_bounds_kernel<Real>, p.B, threads_for(p.S + 1), p);
+}
 
 }  // namespace icefall

@@ -1,4 +1,5 @@
-// The CTC recursion: a block per utterance, threads along the states, and a barrier between frames. See Ctc in problems.h.
+// The CTC recursion: a block per utterance, threads along the states, and a barrier between frames. See Ctc in
+// problems.h.
 #pragma once
 
 #include "launch.h"
@@ -58,14 +59,16 @@ KERNEL ctc_kernel(const Ctc<Real> p) {
     const int64_t frames = p.spans[b].t1, states = 2 * p.spans[b].s1 + 1, first = b * p.T * p.L;
     FOR_THREAD(i, 0, p.T * p.L) p.occupancy[first + i] = 0;
     bool broken = false;
-    for (int64_t t = 0; t < frames; ++t) FOR_THREAD(i, 0, states) broken |= is_broken(p.emissions[first + t * p.L + i]);
+    for (int64_t t = 0; t < frames; ++t)
+      FOR_THREAD(i, 0, states) broken |= is_broken(p.emissions[first + t * p.L + i]);
     broken = __syncthreads_or(broken);
 
     // Every branch here is taken by the whole block, so all threads meet the same barriers.
     const double total = broken ? double(NAN) : frames == 0 ? kNever : ctc_forwards(p, b, frames, states);
     if (threadIdx.x == 0) p.total[b] = total;
     if (broken) {
-      for (int64_t t = 0; t < frames; ++t) FOR_THREAD(i, 0, states) p.occupancy[first + t * p.L + i] = Real(NAN);
+      for (int64_t t = 0; t < frames; ++t)
+        FOR_THREAD(i, 0, states) p.occupancy[first + t * p.L + i] = Real(NAN);
     } else if (total != kNever) {
       ctc_backwards(p, b, frames, states, total);
     }
@@ -73,6 +76,8 @@ KERNEL ctc_kernel(const Ctc<Real> p) {
 }
 
 template <class Real>
-int run(const Ctc<Real>& p) { return launch(ctc_kernel<Real>, p.B, threads_for(p.L), p); }
+int run(const Ctc<Real>& p) {
+  return launch(ctc_kernel<Real>, p.B, threads_for(p.L), p);
+}
 
 }  // namespace icefall

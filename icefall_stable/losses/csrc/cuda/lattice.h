@@ -16,14 +16,16 @@ __device__ bool clear_and_check(const Lattice<Real>& p, int64_t b, const Span& s
     FOR_THREAD(i, 0, p.py_rows * p.T) p.py_out[b * p.py_rows * p.T + i] = 0;
   }
   bool broken = false;
-  for (int64_t row = 0; row < p.py_rows; ++row) FOR_THREAD(t, span.t0, span.t1 + 1) broken |= p.broken(p.stored_arcs(b, span, row, t));
+  for (int64_t row = 0; row < p.py_rows; ++row)
+    FOR_THREAD(t, span.t0, span.t1 + 1) broken |= p.broken(p.stored_arcs(b, span, row, t));
   return __syncthreads_or(broken);
 }
 
 template <class Real>
 __device__ void fill_real_arcs(const Lattice<Real>& p, int64_t b, const Span& span, Real value) {
   if (p.output == p.kTotal) return;
-  for (int64_t row = 0; row < p.py_rows; ++row) FOR_THREAD(t, span.t0, span.t1 + 1) p.write(p.stored_arcs(b, span, row, t), value, value);
+  for (int64_t row = 0; row < p.py_rows; ++row)
+    FOR_THREAD(t, span.t0, span.t1 + 1) p.write(p.stored_arcs(b, span, row, t), value, value);
 }
 
 // Steps alternate between the arrays `later` and `now`, so that one barrier for each is enough. Returns the total.
@@ -41,7 +43,8 @@ __device__ double sweep_backwards(const Lattice<Real>& p, int64_t b, const Span&
         // Scores are doubles, since they grow with the utterance; only their difference goes through exp and log.
         const Real ratio = real_exp(Real(smaller(token, blank) - beta)), major = 1 / (1 + ratio);
         beta += real_log1p(ratio);
-        if (p.output != p.kTotal) p.write(at, token > blank ? major : ratio * major, token > blank ? ratio * major : major);
+        if (p.output != p.kTotal)
+          p.write(at, token > blank ? major : ratio * major, token > blank ? ratio * major : major);
       }
       now[s] = beta;
     }
@@ -62,7 +65,8 @@ __device__ void sweep_forwards(const Lattice<Real>& p, int64_t b, const Span& sp
     const double* before = flows + (~step & 1) * 2 * stride;
     double* now = flows + (step & 1) * 2 * stride;
     FOR_THREAD(s, span.s0, span.s1 + 1) {
-      const double node = step == first_step ? double(s == span.s0) : before[s] + (s > span.s0 ? before[stride + s - 1] : 0);
+      const double node =
+          step == first_step ? double(s == span.s0) : before[s] + (s > span.s0 ? before[stride + s - 1] : 0);
       p.split(p.arcs(b, span, s, step - p.regular * s), node, now[stride + s], now[s]);
     }
     __syncthreads();

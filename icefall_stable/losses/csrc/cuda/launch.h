@@ -17,14 +17,17 @@ inline thread_local cudaStream_t current_stream = nullptr;
 ANYWHERE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // Whole warps, enough for one thread per item where the block's size allows.
-inline int threads_for(int64_t items) { return kWarp * int(larger<int64_t>(1, smaller<int64_t>(pieces(items, kWarp), kMaxThreads / kWarp))); }
+inline int threads_for(int64_t items) {
+  return kWarp * int(larger<int64_t>(1, smaller<int64_t>(pieces(items, kWarp), kMaxThreads / kWarp)));
+}
 
 // Returns the launch's own status, which is 0 for success.
 template <class Problem>
 int launch(void (*kernel)(Problem), int64_t tasks, int threads, Problem problem) {
   if (tasks == 0) return cudaSuccess;
   void* arguments[] = {&problem};
-  return cudaLaunchKernel(kernel, dim3(unsigned(smaller(tasks, kMaxBlocks))), dim3(threads), arguments, 0, current_stream);
+  return cudaLaunchKernel(kernel, dim3(unsigned(smaller(tasks, kMaxBlocks))), dim3(threads), arguments, 0,
+                          current_stream);
 }
 
 #define KERNEL __global__ void __launch_bounds__(icefall::kMaxThreads)

@@ -9,8 +9,9 @@ constexpr int kRowsPerBlock = 4;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 // All lanes of a warp have the same row, so they reach each shuffle together.
-#define FOR_WARP(n, count) \
-  for (int64_t n = int64_t(blockIdx.x) * kRowsPerBlock + threadIdx.x / kWarp; n < (count); n += int64_t(gridDim.x) * kRowsPerBlock)
+#define FOR_WARP(n, count)                                                                 \
+  for (int64_t n = int64_t(blockIdx.x) * kRowsPerBlock + threadIdx.x / kWarp; n < (count); \
+       n += int64_t(gridDim.x) * kRowsPerBlock)
 #define FOR_LANE(i, count) for (int64_t i = threadIdx.x % kWarp; i < (count); i += kWarp)
 
 template <class Real>
@@ -57,7 +58,8 @@ template <class Real>
 KERNEL joiner_hidden_kernel(const JoinerHidden<Real> p) {
   FOR_WARP(n, p.N) {
     const int64_t am_row = p.am_rows[n], lm_row = p.lm_rows[n];
-    FOR_LANE(j, p.J) p.hidden[n * p.J + j] = am_row < 0 ? 0 : real_tanh(p.am[am_row * p.J + j] + p.lm[lm_row * p.J + j]);
+    FOR_LANE(j, p.J)
+      p.hidden[n * p.J + j] = am_row < 0 ? 0 : real_tanh(p.am[am_row * p.J + j] + p.lm[lm_row * p.J + j]);
   }
 }
 
@@ -81,12 +83,20 @@ int launch_rows(void (*kernel)(Problem), const Problem& p) {
 }
 
 template <class Real>
-int run(const RowArcs<Real>& p) { return launch_rows(row_arcs_kernel<Real>, p); }
+int run(const RowArcs<Real>& p) {
+  return launch_rows(row_arcs_kernel<Real>, p);
+}
 template <class Real>
-int run(const RowArcsGrad<Real>& p) { return launch_rows(row_arcs_grad_kernel<Real>, p); }
+int run(const RowArcsGrad<Real>& p) {
+  return launch_rows(row_arcs_grad_kernel<Real>, p);
+}
 template <class Real>
-int run(const JoinerHidden<Real>& p) { return launch_rows(joiner_hidden_kernel<Real>, p); }
+int run(const JoinerHidden<Real>& p) {
+  return launch_rows(joiner_hidden_kernel<Real>, p);
+}
 template <class Real>
-int run(const JoinerHiddenGrad<Real>& p) { return launch_rows(joiner_hidden_grad_kernel<Real>, p); }
+int run(const JoinerHiddenGrad<Real>& p) {
+  return launch_rows(joiner_hidden_grad_kernel<Real>, p);
+}
 
 }  // namespace icefall

@@ -68,7 +68,8 @@ KERNEL simple_arcs_kernel(const SimpleArcs<Real> problem) {
 }
 
 // A block takes one row of am (kByFrame) or of lm, and sums over the nodes that use it, so nothing is added atomically.
-// The block first gathers a slice of those nodes into shared memory. Few have any gradient, and all threads skip the rest.
+// The block first gathers a slice of those nodes into shared memory. Few have any gradient, and all threads skip the
+// rest.
 template <class Real, bool kByFrame>
 KERNEL simple_arcs_grad_kernel(const SimpleArcsGrad<Real> problem) {
   __shared__ Real token_grads[kMaxThreads], blank_grads[kMaxThreads];
@@ -108,14 +109,16 @@ KERNEL simple_arcs_grad_kernel(const SimpleArcsGrad<Real> problem) {
         for (int i = 0; i < count; ++i) token_sum += token_grads[i], blank_sum += blank_grads[i];
       __syncthreads();
     }
-    if (!kByFrame && threadIdx.x == 0) problem.token_offset_grad[task] = token_sum, problem.blank_offset_grad[task] = blank_sum;
+    if (!kByFrame && threadIdx.x == 0)
+      problem.token_offset_grad[task] = token_sum, problem.blank_offset_grad[task] = blank_sum;
   }
 }
 
 template <class Real>
 int run(const SimpleArcs<Real>& problem) {
   const SimpleJoiner<Real>& p = problem.joiner;
-  return launch(simple_arcs_kernel<Real>, p.B * pieces(p.S + 1, kTile) * pieces(p.px_columns, kTile), kTile * kTile, problem);
+  return launch(simple_arcs_kernel<Real>, p.B * pieces(p.S + 1, kTile) * pieces(p.px_columns, kTile), kTile * kTile,
+                problem);
 }
 
 template <class Real>
