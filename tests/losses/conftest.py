@@ -23,10 +23,13 @@ NATIVE = ["native", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 ALL = ["torch", *NATIVE, pytest.param("k2", marks=pytest.mark.k2)]
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip("needs a GPU"))
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU, test_gpu.py's skips say so, and the hundreds of cases of the `cuda` back end are deselected."""
+    if torch.cuda.is_available():
+        return
+    cases = {item for item in items if item.get_closest_marker("gpu") and "api" in item.fixturenames}
+    config.hook.pytest_deselected(items=list(cases))
+    items[:] = [item for item in items if item not in cases]
 
 
 def require(available, what):
@@ -44,6 +47,8 @@ def k2():
 
 @pytest.fixture
 def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
     return torch.device("cuda", torch.cuda.current_device())
 
 

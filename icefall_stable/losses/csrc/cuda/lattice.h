@@ -52,18 +52,17 @@ __device__ double sweep_backwards(const Lattice<Real>& p, int64_t b, const Span&
     double* const spare = later;
     later = now, now = spare;
   }
-  const double total = later[span.s0];
-  __syncthreads();  // the arrays are about to be reused
-  return total;
+  return later[span.s0];
 }
 
 // `flows` has four arrays: what leaves each position by blank and by token, for even and for odd steps.
+// The first step writes to the last two, because slower threads may still be reading the total from the first two.
 template <class Real>
 __device__ void sweep_forwards(const Lattice<Real>& p, int64_t b, const Span& span, double* flows, int64_t stride) {
   const int64_t first_step = span.t0 + p.regular * span.s0;
   for (int64_t step = first_step; step < span.t1 + p.regular * span.s1; ++step) {
-    const double* before = flows + (~step & 1) * 2 * stride;
-    double* now = flows + (step & 1) * 2 * stride;
+    const double* before = flows + ((step - first_step) & 1) * 2 * stride;
+    double* now = flows + (~(step - first_step) & 1) * 2 * stride;
     FOR_THREAD(s, span.s0, span.s1 + 1) {
       const double node =
           step == first_step ? double(s == span.s0) : before[s] + (s > span.s0 ? before[stride + s - 1] : 0);
