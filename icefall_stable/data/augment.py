@@ -1,4 +1,4 @@
-"""Noise mixing and SpecAugment for one utterance, drawing only from the generator that they are given.
+"""Noise mixing, changes of voice and SpecAugment for one utterance, drawing only from the generator that they are given.
 
 lhotse's versions use the global generators and see the padded batch, so their results would depend on the number of
 workers and on an utterance's neighbours.
@@ -12,12 +12,33 @@ from icefall_stable.data.config import DataConfig
 
 NOISE_PROBABILITY = 0.5
 NOISE_SNR_DB = (10.0, 20.0)
+# A longer or shorter vocal tract scales all frequencies, which on the mel scale moves the low bins least.
+_WARP_SHAPE = np.array([0.3, 0.8, 1.0, 1.0])
 
 
 def mix_noise(features: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndarray:
     """log(exp(features) + gain · exp(noise)), with the gain that gives this signal-to-noise ratio. Both are (T, 80)."""
     log_gain = _log_energy(features) - _log_energy(noise) - snr_db * math.log(10) / 10
     return np.logaddexp(features, noise + np.float32(log_gain))
+
+
+def change_voice(features: np.ndarray, config: DataConfig, generator: np.random.Generator) -> np.ndarray:
+    """(T, 80) as another speaker and microphone might give it: formants moved, and level and colour changed."""
+    bins = np.arange(features.shape[1])
+
+    def smooth_curve(knots: np.ndarray) -> np.ndarray:
+        return np.interp(bins, np.linspace(0, bins[-1], len(knots)), knots)
+
+    if config.voice_warp_bins:
+        shifts = config.voice_warp_bins * _WARP_SHAPE * (generator.uniform(-1, 1) + generator.uniform(-0.5, 0.5, 4))
+        source = np.clip(bins + smooth_curve(shifts), 0, bins[-1])
+        below = np.minimum(source.astype(int), bins[-2])
+        share = (source - below).astype(np.float32)
+        features = features[:, below] * (1 - share) + features[:, below + 1] * share
+    if config.gain_db or config.equalizer_db:
+        decibels = config.gain_db * generator.uniform(-1, 1) + config.equalizer_db * generator.uniform(-1, 1, 6)
+        features = features + (smooth_curve(decibels) * math.log(10) / 10).astype(np.float32)
+    return features
 
 
 def spec_augment(features: np.ndarray, config: DataConfig, generator: np.random.Generator) -> np.ndarray:

@@ -45,6 +45,10 @@ class DataConfig:
     spec_aug_probability: float = option(
         0.9, "chance that a cut is warped, and that it is masked", minimum=0, maximum=1
     )
+    clean_steps: int = option(0, "the first steps, in which a model finds its alignments, are not augmented", minimum=0)
+    voice_warp_bins: float = option(0.0, "bend the frequency axis by about this many bins", minimum=0, maximum=10)
+    gain_db: float = option(0.0, "change each cut's level by up to this many decibels", minimum=0, maximum=40)
+    equalizer_db: float = option(0.0, "colour each cut's spectrum by up to this many decibels", minimum=0, maximum=40)
 
     return_cuts: bool = option(True, "icefall's flag; only true is possible")
     concatenate_cuts: bool = option(False, "icefall's flag; only false is possible")

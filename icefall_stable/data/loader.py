@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from icefall_stable.data.augment import NOISE_PROBABILITY, NOISE_SNR_DB, mix_noise, spec_augment
+from icefall_stable.data.augment import NOISE_PROBABILITY, NOISE_SNR_DB, change_voice, mix_noise, spec_augment
 from icefall_stable.data.batch import Batch, Rejected
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.cuts import cut_text, describe_failure, load_features
@@ -90,12 +90,15 @@ class TrainLoader:
         numbers, epoch, slot = task
         generator = np.random.default_rng([_AUGMENTATION, epoch, slot, self._seed])
         ids, texts, features, rejected = _load_cuts(self._cuts, numbers, self._config)
+        if 0 <= (epoch - 1) * self.num_batches + slot // self._world_size < self._config.clean_steps:
+            return ids, texts, features, rejected
         return ids, texts, [self._augment(matrix, generator) for matrix in features], rejected
 
     def _augment(self, features: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         # A mask could hide a NaN from the trainer's guard, or spread it.
         if not len(features) or not np.isfinite(features).all():
             return features
+        features = change_voice(features, self._config, generator)
         if self._noise and generator.random() < NOISE_PROBABILITY:
             noise = _draw_noise(self._noise, len(features), generator)
             if noise is not None:

@@ -1,7 +1,9 @@
 """The encoder's front end: three convolutions that cut the frame rate by 4, or by 2."""
 
+import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -14,6 +16,9 @@ from icefall_stable.model.layers import (
     ScaledLinear,
     padding_mask,
 )
+
+_FEATURE_MEAN, _FEATURE_STD = -9.0, 3.0  # roughly, for speech in [-1, 1]
+_GENTLE_SPEED = 0.15
 
 
 class Conv2dSubsampling(nn.Module):
@@ -35,6 +40,23 @@ class Conv2dSubsampling(nn.Module):
         """Each convolution with its balancer and activation."""
         modules = list(self.conv)
         return [tuple(modules[index : index + 3]) for index in range(0, len(modules), 3)]
+
+    @torch.no_grad()
+    def start_gently(self) -> None:
+        """Change a fresh front end's initial values so that the first steps do not drown the speech.
+
+        Log-mel features lie far from zero, so a step that moves all of a kernel's weights one way shifts its output by
+        about as much as the speech does. The first bias cancels that mean. Larger weights under smaller scales compute
+        the same and move relatively less, until Eve's decay has brought them back, some 2,000 steps later.
+        """
+        convolutions = [conv for conv, *_ in self.stages()]
+        first = convolutions[0]
+        first.weight_scale -= math.log(_FEATURE_STD)
+        first.bias_scale += 2.0
+        first.bias.copy_(-_FEATURE_MEAN * first.get_weight().sum(dim=(1, 2, 3)) / first.bias_scale.exp())
+        for layer in (*convolutions, self.out):
+            layer.weight /= _GENTLE_SPEED
+            layer.weight_scale += math.log(_GENTLE_SPEED)
 
     def needed_frames(self, frames: Tensor) -> list[Tensor]:
         """How many of each convolution's frames lead to an utterance's `frames` real outputs."""

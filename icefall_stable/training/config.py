@@ -14,6 +14,7 @@ from icefall_stable.training.objective import LossConfig
 
 # Flags that say where and how the data is read, without changing what is computed.
 MACHINE_FLAGS = ("exp_dir", "data_dir", "manifest_dir", "bpe_model", "init_from", "num_workers")
+_LEAST_FADE = 0.02
 _REGULARISATION = ("dropout", "layer_dropout", "aux_layer_period")
 
 
@@ -30,9 +31,10 @@ class ModelOptions:
     joiner_dim: int | None = option(None, "width of the joiner", minimum=1)
     context_size: int | None = option(None, "tokens that the decoder sees (default: 2)", minimum=1)
     subsampling_factor: int | None = option(None, "feature frames per encoder frame (default: 4)", choices=(4, 2))
+    cnn_module_kernel: int | None = option(None, "frames that a layer's convolution sees (default: 31)", minimum=1)
     dropout: float = option(0.1, "dropout rate in the encoder", minimum=0, maximum=0.9)
     layer_dropout: float = option(0.075, "chance that a layer is all but bypassed for a batch", minimum=0, maximum=1)
-    aux_layer_period: int = option(3, "RandomCombine mixes in every so many layers; 0 is stateless4", minimum=0)
+    aux_layer_period: int = option(3, "RandomCombine mixes in every so many layers; 0 turns it off", minimum=0)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -60,6 +62,9 @@ class ModelOptions:
         return {name: getattr(self, name) for name in _REGULARISATION}
 
 
+SHAPE_FLAGS = tuple(field.name for field in dataclasses.fields(ModelOptions) if field.name not in _REGULARISATION)
+
+
 @dataclass(frozen=True)
 class OptimConfig:
     """Optimizer."""
@@ -67,6 +72,7 @@ class OptimConfig:
     initial_lr: float = option(0.003, "the learning rate before Eden lowers it", minimum=0)
     lr_batches: float = option(5000.0, "steps after which the rate starts to fall", above=0)
     lr_epochs: float = option(6.0, "epochs after which the rate starts to fall", above=0)
+    lr_fade: float = option(0.0, "share of the run, at its end, over which the rate fades out", minimum=0, maximum=1)
     clamp_scalars: bool = option(True, "keep log-scales between --scalar-min and --scalar-max")
     scalar_min: float = option(-10.0, "lower end of the clamp")
     scalar_max: float = option(2.0, "upper end of the clamp")
@@ -76,6 +82,10 @@ class OptimConfig:
         check_options(self)
         if self.scalar_min >= self.scalar_max:
             raise UserError(f"--scalar-min ({self.scalar_min}) must be below --scalar-max ({self.scalar_max}).")
+
+    def fade(self, step: int, last_step: float) -> float:
+        """The factor on Eden's rate. In a short run Eden barely falls, and the weights would never settle."""
+        return min(1.0, max(_LEAST_FADE, (1 - step / last_step) / self.lr_fade)) if self.lr_fade else 1.0
 
     @property
     def clamp(self) -> tuple[float, float] | None:
@@ -92,6 +102,7 @@ class TrainConfig:
     start_epoch: int = option(1, "above 1, go back to epoch-<this - 1>.pt rather than the newest file", minimum=0)
     start_batch: int = option(0, "above 0, go back to checkpoint-<this>.pt; wins over --start-epoch", minimum=0)
     init_from: Path | None = option(None, "fine-tune the weights of this checkpoint, ours or icefall's")
+    gentle_start: bool = option(False, "initialise the front end to suit the features; helps a short run")
     seed: int = option(42, "decides initial weights, batches, augmentation and dropout", minimum=0, maximum=2**32 - 1)
 
     device: str = option("auto", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"))

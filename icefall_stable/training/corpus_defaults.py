@@ -5,6 +5,7 @@ from typing import Any
 _HOUR = 3600.0
 SMALL_CORPUS_SECONDS = 10 * _HOUR
 LARGE_CORPUS_SECONDS = 80 * _HOUR
+_SMALL_RUN_SECONDS = 45 * _HOUR  # what a run on a small corpus hears in all
 
 
 def corpus_defaults(recorded_seconds: float, epoch_seconds: float) -> dict[str, Any]:
@@ -17,15 +18,37 @@ def corpus_defaults(recorded_seconds: float, epoch_seconds: float) -> dict[str, 
 
 
 def _small_corpus_defaults(epoch_seconds: float) -> dict[str, Any]:
+    """Tuned on the dev speakers of AN4; docs/training.md has the reasons."""
+    num_epochs = min(60, max(10, round(_SMALL_RUN_SECONDS / max(epoch_seconds, 1))))
+    max_duration = 20.0
+    steps = num_epochs * epoch_seconds / max_duration
     return {
         "model_size": "small",
-        "max_duration": 30.0,
-        "warm_step": 300,
-        "num_workers": 0,
+        "cnn_module_kernel": 7,
+        "context_size": 1,
+        "layer_dropout": 0.0,
+        "aux_layer_period": 0,
+        "gentle_start": True,
+        "rnnt_type": "modified",
+        "ctc_loss_scale": 0.5,
+        "num_epochs": num_epochs,
+        "max_duration": max_duration,
+        "warm_step": min(200, int(steps / 10)),
+        "lr_fade": 0.4,
+        "suggested_avg": max(1, num_epochs // 6),
         "average_period": 10,
+        "clean_steps": min(600, int(steps / 4)),
+        "voice_warp_bins": 1.5,
+        "gain_db": 3.0,
+        "equalizer_db": 3.0,
+        "spec_aug_time_warp_factor": 0,
+        "spec_aug_freq_width": 12,
+        "spec_aug_time_width": 10,
+        "spec_aug_time_share": 0.1,
+        "num_workers": 0,
         "save_every_n": 1000,
         "keep_last_k": 3,
     }
 
 
-DEMO: dict[str, Any] = {"model_size": "tiny", "num_epochs": 10}
+DEMO: dict[str, Any] = {"model_size": "tiny", "num_epochs": 20, "suggested_avg": 2}

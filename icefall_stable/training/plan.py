@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
 from icefall_stable.files import write_json
 from icefall_stable.model.averaging import batch_checkpoints, epoch_checkpoints
+from icefall_stable.model.checkpoint import DamagedCheckpoint, read_checkpoint
 from icefall_stable.options import config_from_values, config_values, flag_name
-from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.config import MACHINE_FLAGS, SHAPE_FLAGS, TrainConfig
 from icefall_stable.training.corpus_defaults import corpus_defaults
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,7 @@ FLAGS_FILE = "train-flags.json"
 FLAGS_VERSION = 1
 # These describe one start of the program rather than the run, so a later start does not inherit them.
 _NOT_INHERITED = ("exp_dir", "max_steps", "start_epoch", "start_batch", "init_from", "print_diagnostics", "device")
+_OF_THE_OLD_SITE = ("world_size", "master_port", "full_libri", "enable_musan")
 _PATHS = ("data_dir", "manifest_dir")
 
 
@@ -39,12 +42,26 @@ def plan_run(given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) 
     values = {**values, **stored, **given}
 
     data = PreparedData(config_from_values(DataConfig, values))
-    values = {**corpus_defaults(data.original_train_seconds, data.train_seconds), **values}
-    if (resumes or values.get("init_from")) and "model_size" not in given:
-        values["model_size"] = None
-    if values.get("init_from") and "warm_step" not in {**stored, **given}:
+    chosen = stored.keys() | given.keys()
+    values = {**_defaults_that_fit(corpus_defaults(data.original_train_seconds, data.train_seconds), values), **values}
+    if resumes or values.get("init_from"):
+        values |= dict.fromkeys(set(SHAPE_FLAGS) - given.keys())  # the checkpoint has the last word on these
+    if values.get("init_from") and "warm_step" not in chosen:
         values["warm_step"] = 0  # the warm-up would all but bypass the layers that are to be fine-tuned
+    if values.get("model_size") == "stateless4":
+        values.setdefault("aux_layer_period", 0)  # RandomCombine came with stateless5
     return config_from_values(TrainConfig, values)
+
+
+def _defaults_that_fit(defaults: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """A corpus's defaults, less those that would undo or contradict a choice."""
+    published = str(chosen.get("model_size")).startswith("stateless")
+    unwanted = {*SHAPE_FLAGS, "layer_dropout", "aux_layer_period"} if published else set()
+    if chosen.get("init_from"):
+        unwanted |= {"clean_steps"}
+    if chosen.get("t_less_than_s") == "keep":
+        unwanted |= {"rnnt_type", "context_size"}
+    return {name: value for name, value in defaults.items() if name not in unwanted}
 
 
 def store_flags(config: TrainConfig) -> None:
@@ -58,7 +75,7 @@ def store_flags(config: TrainConfig) -> None:
 def _stored_flags(exp_dir: Path) -> dict[str, Any]:
     path = exp_dir / FLAGS_FILE
     if not path.is_file():
-        return {}
+        return _flags_in_newest_checkpoint(exp_dir)
     try:
         stored = json.loads(path.read_bytes())
         if stored["format_version"] > FLAGS_VERSION:
@@ -66,9 +83,20 @@ def _stored_flags(exp_dir: Path) -> dict[str, Any]:
         flags = dict(stored["flags"])
         config_from_values(TrainConfig, flags)
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error}). Delete it, and give the run's flags again.") from None
+        raise UserError(f"{path} is damaged ({error}). Delete it; the checkpoints have the flags too.") from None
     # A data folder that has moved is looked for where the flags or the recipe say.
     return {name: value for name, value in flags.items() if name not in _PATHS or (value and Path(value).exists())}
+
+
+def _flags_in_newest_checkpoint(exp_dir: Path) -> dict[str, Any]:
+    """For a checkpoint that was copied without its folder, or that icefall wrote. Both hold flags at the top level."""
+    defaults = config_values(TrainConfig())
+    for path in reversed([*batch_checkpoints(exp_dir).values(), *epoch_checkpoints(exp_dir).values()]):
+        with suppress(DamagedCheckpoint):
+            contents = read_checkpoint(path)
+            flags = {name: contents.get(name, default) for name, default in defaults.items()}
+            return {name: flags[name] for name in flags.keys() - {*_NOT_INHERITED, *MACHINE_FLAGS, *_OF_THE_OLD_SITE}}
+    return {}
 
 
 def _log_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from icefall_stable.training.passes import Pass, Passes, seed_everything, tensor
 from icefall_stable.training.screening import describe_bad_features
 from icefall_stable.training.step import screen_for
 from icefall_stable.training.tracing import OUTPUT, traced
-from icefall_stable.training.triage import describe_error
+from icefall_stable.training.triage import describe_error, outliers
 from icefall_stable.training.weights import ScaleWatch
 
 _CHECK_AUDIO = "Listen to the recording, run `icefall-stable check-data`, and compute its features again."
@@ -137,8 +137,7 @@ class _Replayer:
 
     def _spike(self, norm: float) -> Finding:
         name = self._largest_gradient()
-        alone = {cut: math.inf if value is None else value for cut, value in self._each_alone().items()}
-        guilty = [cut for cut, value in alone.items() if value > max(self.dump.norm_limit, norm / len(alone))]
+        guilty = [self.examples.cut_ids[n] for n in outliers(list(self._each_alone().values()), self.dump.norm_limit)]
         problem = f"The gradient is finite, but its norm is {norm:.3g} where the limit was {self.dump.norm_limit:.3g}."
         advice = "Check that the transcript matches the audio." if guilty else "No single utterance explains it."
         return Finding("backward", name, f"{problem} The largest part belongs to {name}. {advice}", guilty)

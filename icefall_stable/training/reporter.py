@@ -23,9 +23,8 @@ class Reporter:
     def __init__(self, config: TrainConfig, position: Position, batches_per_epoch: int, active: bool) -> None:
         self.config, self.position, self.active = config, position, active
         self.batches_per_epoch = batches_per_epoch
-        steps_left = (config.num_epochs - position.epoch + 1) * batches_per_epoch - position.batch
-        self.last_step = position.step + max(0, steps_left)
-        self.last_step = min(self.last_step, config.max_steps or self.last_step)
+        last_step = position.last_step(config.num_epochs, batches_per_epoch)
+        self.last_step = min(last_step, config.max_steps or last_step)
         self._started = (time.monotonic(), position.step)
         self._incident_counts: Counter[str] = Counter()
         self._bar = progress_bar(active)

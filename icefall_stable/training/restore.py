@@ -49,7 +49,10 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start) -> Tran
     seed_everything(config.seed)
     with_ctc = config.loss.ctc_loss_scale > 0
     if start.path is None:
-        return Transducer(config.model.new_model(tokenizer.vocab_size, with_ctc))
+        model = Transducer(config.model.new_model(tokenizer.vocab_size, with_ctc))
+        if config.gentle_start:
+            model.encoder.encoder_embed.start_gently()
+        return model
     stored = config.model.stored_model(model_config(start.contents), start.path)
     new_tokens = stored.vocab_size != tokenizer.vocab_size
     new_tokens |= tokenizer_bytes(start.contents) not in (None, tokenizer.to_bytes())

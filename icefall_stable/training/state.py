@@ -34,6 +34,9 @@ class Position:
         self.recent = self.recent * (1 - 1 / 200) + totals
         self.epoch_totals += totals
 
+    def last_step(self, num_epochs: int, batches_per_epoch: int) -> int:
+        return self.step + max(0, (num_epochs - self.epoch + 1) * batches_per_epoch - self.batch)
+
     def count(self, counts: Mapping[str, int]) -> None:
         for name, count in counts.items():
             self.epoch_counts[name] = self.epoch_counts.get(name, 0) + count

@@ -1,6 +1,7 @@
 """One training step: screen the batch, get a gradient, let the guard decide, and update the weights."""
 
 import hashlib
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -63,6 +64,7 @@ class TrainingStep:
         self.optimizer = Eve(model.parameters(), config.optim.initial_lr, scalar_min=scalar_min, scalar_max=scalar_max)
         self.scheduler = Eden(self.optimizer, config.optim.lr_batches, config.optim.lr_epochs)
         self.lr_factor = 1.0  # lowered by each rollback
+        self.last_step = math.inf  # where --lr-fade ends
         self.loss_scale = LossScale(enabled=config.optim.precision == "fp16")
         self.guard = Guard(config.safety)
         self.weight_check = WeightCheck(dict(model.named_parameters()))
@@ -99,7 +101,8 @@ class TrainingStep:
         return {**curves, "grad_scale": self.loss_scale.value} if self.loss_scale.enabled else curves
 
     def _set_schedule(self, step: int, epoch: int) -> None:
-        self.scheduler.base_lrs = [self.config.optim.initial_lr * self.lr_factor]
+        fade = self.config.optim.fade(step, self.last_step)
+        self.scheduler.base_lrs = [self.config.optim.initial_lr * self.lr_factor * fade]
         self.scheduler.step_epoch(epoch - 1)
         self.scheduler.step_batch(step)
         # Eve's decay ignores the rate, but a rate of 0 is asked for in order to leave the weights as they are.

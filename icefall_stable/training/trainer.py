@@ -60,6 +60,7 @@ class Trainer:
         self.step = TrainingStep(self.model, config, ranks, dumps)
         restore.restore_step(self.step, start, self.loader.num_batches)
         self.position = restore.restore_position(start, self.loader.num_batches)
+        self.step.last_step = self.position.last_step(config.num_epochs, self.loader.num_batches)
         self.average = restore.restore_average(self.model, start) if ranks.is_leader else None
         self.repairs = restore.fit_scales_to_clamp(self.step, start, self.average)
         self.snapshots = Snapshots(self.model, self.step.optimizer)

@@ -1,13 +1,17 @@
 """One rank's gradient for one batch: find the utterances that spoil it, and use the rest."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from icefall_stable.training.incidents import Incident, blame
 from icefall_stable.training.loss_scale import BACKOFF, MIN_LOSS_SCALE, LossScale
 from icefall_stable.training.metrics import Totals
 from icefall_stable.training.objective import Examples
 from icefall_stable.training.passes import Pass, Passes
+
+_OUTLIER_FACTOR = 30.0
 
 
 @dataclass
@@ -28,6 +32,16 @@ class Report:
 
 def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {(str(error) or 'no message').splitlines()[0][:300]}"
+
+
+def outliers(norms: Sequence[float | None], limit: float) -> list[int]:
+    """Which of the utterances' own gradient norms reach `limit` and dwarf the typical one. None counts as infinite.
+
+    When most are large the cause is common to them, such as a layer that was dropped, and there are no outliers.
+    """
+    values = [math.inf if norm is None or math.isnan(norm) else norm for norm in norms]
+    typical = median_low(values)
+    return [index for index, value in enumerate(values) if value >= limit and value > _OUTLIER_FACTOR * typical]
 
 
 @dataclass
@@ -119,17 +133,16 @@ class Triage:
             incident = Incident("gradient-spike", "limit", detail)
             # Looking for the guilty overwrites the gradients, so keep this pass's own.
             gradients = [parameter.grad for parameter in self.passes.parameters]
-            self._blame_for_gradient(examples, incident, max(norm_limit, norm / len(examples)))
+            self._blame_for_gradient(examples, incident, norm_limit)
             for parameter, gradient in zip(self.passes.parameters, gradients, strict=True):
                 parameter.grad = gradient
             self.passes.scale_gradients(usual_norm / norm)
         self.report.totals, self.report.gradient_norm = result.totals, min(norm, norm_limit)
 
     def _blame_for_gradient(self, examples: Examples, incident: Incident, limit: float) -> None:
-        """Blame the utterances whose gradient is as bad alone, unless most are: then the cause is common to them."""
         alone = self.passes.norms_alone(examples, self.step, self.seed, self.report.loss_scale)
-        guilty = [cut for cut, norm in zip(examples.cut_ids, alone, strict=True) if norm is None or not norm < limit]
-        incident.blamed = 0 < len(guilty) <= len(examples) / 2
+        guilty = [examples.cut_ids[index] for index in outliers(alone, limit)]
+        incident.blamed = bool(guilty)
         incident.cut_ids = guilty if incident.blamed else examples.cut_ids
         self.report.suspects_model |= not incident.blamed
         self.report.incidents.append(incident)

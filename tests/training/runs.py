@@ -32,6 +32,11 @@ SMALL = {
     "tensorboard": False,
     "average_period": 2,
     "t_less_than_s": "drop",
+    "rnnt_type": "regular",
+    "context_size": 2,
+    "lr_fade": 0.0,
+    "clean_steps": 0,
+    "gentle_start": False,
 }
 
 
@@ -45,9 +50,9 @@ def run(data_dir, exp_dir, faults=(), adapt=None, **flags):
     return read_incidents(exp_dir)
 
 
-def command_flags(data_dir, exp_dir, **flags):
+def command_flags(data_dir, exp_dir, without=(), **flags):
     values = {**SMALL, "data_dir": data_dir, "exp_dir": exp_dir, **flags}
-    return [text for name, value in values.items() for text in (flag_name(name), str(value))]
+    return [text for name, value in values.items() if name not in without for text in (flag_name(name), str(value))]
 
 
 def start_process(*arguments, **options):

@@ -10,6 +10,7 @@ from icefall_stable.experiments.faults import FAULTS, Fault, Injector
 from icefall_stable.model.checkpoint import model_from_checkpoint, read_checkpoint, write_checkpoint
 from icefall_stable.training.incidents import read_incidents
 from icefall_stable.training.trainer import TrainingStopped
+from icefall_stable.training.triage import outliers
 from tests.data.corpus import write_prepared
 from tests.training.runs import (
     after_each_step,
@@ -212,3 +213,17 @@ def test_resuming_an_unclamped_checkpoint_keeps_the_model(tones, tmp_path, shift
     tokens = torch.tensor([[0, 3, 4, 5]])
     outputs = [model.joiner.decoder_proj(model.decoder(tokens)) for model in (before, after)]
     assert (outputs[1] - outputs[0]).norm() < 1e-5 * outputs[0].norm()
+
+
+@pytest.mark.parametrize(
+    ("norms", "expected"),
+    [
+        ([3.0, 5000.0, 4.0], [1]),
+        ([3.0, math.nan, None, 2.0], [1, 2]),
+        ([300.0, 900.0, 80.0, 90.0], []),  # a cause that all share, such as a dropped first layer
+        ([math.nan, math.nan, 1.0], []),
+        ([5000.0], []),
+    ],
+)
+def test_only_a_gradient_that_stands_out_from_its_batch_is_blamed(norms, expected):
+    assert outliers(norms, limit=100.0) == expected

@@ -12,6 +12,7 @@ from icefall_stable import losses
 from icefall_stable.training.objective import BLANK, LossConfig
 
 METHODS = ("legacy", "paper", "search")
+_CLOSE_UP_FRAMES = 40
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class SimpleLattices:
         return ((first.ranges[..., 0] - second.ranges[..., 0]).abs() * real).sum(dim=1)
 
     def draw(self, row: int, bands: Mapping[str, Band], title: str, path: Path) -> None:
-        """One utterance's lattice. A long one also gets a close-up of where the bands differ most."""
+        """One utterance's lattice. A long one also gets a close-up of where the paper's band misses most."""
         from icefall_stable.training.pictures import draw_lattice, new_figure, node_occupancy, save_figure
 
         tokens, frames = self.boundary[row, 2:].tolist()
@@ -49,16 +50,17 @@ class SimpleLattices:
         begins = {method: band.ranges[row, :frames, 0].cpu() for method, band in bands.items()}
         width = bands["paper"].ranges.shape[2]
         labelled = {f"{name}: loses {bands[name].lost[row]:.2f} nats": (begin, width) for name, begin in begins.items()}
-        figure, (panels,) = new_figure(1, 2 if frames > 120 else 1, height=5)
+        figure, (panels,) = new_figure(1, 2 if frames > 2 * _CLOSE_UP_FRAMES else 1, height=5)
         figure.suptitle(title, parse_math=False)
         for axes in panels:
             draw_lattice(axes, occupancy, labelled)
         if len(panels) == 2:
-            first = int((begins["search"] - begins["paper"]).abs().unfold(0, 60, 1).sum(dim=1).argmax())
-            shown = torch.stack(list(begins.values()))[:, first : first + 60]
-            panels[1].set(
-                xlim=(first - 0.5, first + 59.5), ylim=(int(shown.min()) - 1.5, int(shown.max()) + width + 0.5)
-            )
+            above_begin = torch.arange(tokens + 1)[:, None] - begins["paper"]
+            missed = (occupancy * ((above_begin < 0) | (above_begin >= width))).sum(dim=0)
+            first = int(missed.unfold(0, _CLOSE_UP_FRAMES, 1).sum(dim=1).argmax())
+            shown = torch.stack(list(begins.values()))[:, first : first + _CLOSE_UP_FRAMES]
+            panels[1].set_xlim(first - 0.5, first + _CLOSE_UP_FRAMES - 0.5)
+            panels[1].set_ylim(int(shown.min()) - 1.5, int(shown.max()) + width + 0.5)
         save_figure(figure, path)
 
     def _band(self, method: str, width: int) -> Band:

@@ -1,0 +1,46 @@
+import runpy
+import sys
+
+import pytest
+
+from icefall_stable.experiments.runs import score_run
+from icefall_stable.model.checkpoint import read_checkpoint
+from icefall_stable.training.corpus_defaults import corpus_defaults
+from tests.training.runs import ROOT, command_flags, log_text, run
+
+LEARN = {"num_epochs": 25, "warm_step": 20, "enable_spec_aug": False, "initial_lr": 0.01, "suggested_avg": 3}
+
+
+@pytest.mark.parametrize("backend", ["native", pytest.param("k2", marks=pytest.mark.k2)])
+def test_a_model_learns_the_tones_without_an_incident(tones, tmp_path, backend):
+    assert run(tones, tmp_path, **LEARN, loss_backend=backend, ctc_loss_scale=0.3) == []
+    assert f"loss back end: {backend}" in log_text(tmp_path)
+    assert score_run(tones, tmp_path).wer <= 10
+
+
+def test_the_torch_back_end_trains_like_the_native_one(tones, tmp_path):
+    for backend in ("native", "torch"):
+        run(tones, tmp_path / backend, loss_backend=backend, ctc_loss_scale=0.3, delay_penalty=0.01, max_steps=3)
+    first, second = (read_checkpoint(path)["position"]["recent"] for path in tmp_path.glob("*/checkpoint-3.pt"))
+    assert first == pytest.approx(second, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "policy"), [("an4", "drop"), ("demo", "drop"), ("german", "keep"), ("librispeech", "drop")]
+)
+def test_each_recipes_scripts_train_and_decode(tones, tmp_path, monkeypatch, capsys, recipe, policy):
+    folders = ["--data-dir", str(tones), "--exp-dir", str(tmp_path)]
+    training = command_flags(tones, tmp_path, max_steps=1, without=("t_less_than_s",))
+    for script, flags in (("train.py", training), ("decode.py", folders)):
+        monkeypatch.setattr(sys, "argv", [script, *flags])
+        with pytest.raises(SystemExit, match="0"):
+            runpy.run_path(str(ROOT / "egs" / recipe / script), run_name="__main__")
+    assert read_checkpoint(tmp_path / "checkpoint-1.pt")["t_less_than_s"] == policy
+    assert "test: WER" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("hours", [0.02, 0.1, 0.6, 2, 9, 11, 70, 100, 960])
+def test_the_warm_up_is_a_small_part_of_a_run_of_any_size(hours):
+    flags = {"warm_step": 3000, "num_epochs": 30, **corpus_defaults(hours * 3600, 3 * hours * 3600)}
+    steps = flags["num_epochs"] * 3 * hours * 3600 / flags["max_duration"]
+    assert 2 * flags["warm_step"] <= 0.25 * steps
