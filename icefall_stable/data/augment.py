@@ -1,4 +1,4 @@
-"""Noise mixing, changes of voice and SpecAugment for one utterance, drawing only from the generator that they are given.
+"""Noise mixing, changes of voice and SpecAugment for one utterance, drawing only from the generator given.
 
 lhotse's versions use the global generators and see the padded batch, so their results would depend on the number of
 workers and on an utterance's neighbours.

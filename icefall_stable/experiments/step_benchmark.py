@@ -93,7 +93,9 @@ def time_step(config: BenchmarkConfig, size: str, layers: str) -> Timing:
         step = make_step(size, device, config.precision, compiled=layers == "compiled")
         for _ in range(_WARM_UP_STEPS):
             step()
-        steps, products, end = [], [], time.perf_counter() + config.seconds
+        steps: list[float] = []
+        products: list[float] = []
+        end = time.perf_counter() + config.seconds
         while len(steps) < _MIN_STEPS or time.perf_counter() < end:
             steps.append(_timed(step, device))
             if sum(products) < sum(steps) / 5:  # between the steps, so that both meet the same load on the machine

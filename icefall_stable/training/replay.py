@@ -109,15 +109,15 @@ class _Replayer:
     def _trace(self) -> tuple[Finding | None, Finding | None]:
         """The first non-finite output, and the first non-finite gradient of an output."""
         first: dict[str, Finding] = {}
-        largest_before = {"name": "the features", "value": float(self.examples.batch.features.abs().max())}
+        before = f"Just before, the features reached {float(self.examples.batch.features.abs().max()):.3g}."
 
         def observe(name: str, direction: str, tensor: Tensor) -> None:
+            nonlocal before
             if direction in first:
                 return
             if tensor.isfinite().all():
-                largest_before.update(name=name, value=float(tensor.detach().abs().max()))
+                before = f"Just before, {name} reached {float(tensor.detach().abs().max()):.3g}."
             elif direction == OUTPUT:
-                before = "Just before, {name} reached {value:.3g}.".format(**largest_before)
                 problem = f"Going forward, the output of {name} is the first that is not finite. {before}"
                 first[direction] = Finding("forward", name, problem, self._bad_rows(tensor))
             else:

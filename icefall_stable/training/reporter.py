@@ -49,10 +49,10 @@ class Reporter:
                 if self._writer:
                     self._writer.close()
 
-    def scalars(self, values: Mapping[str, float], prefix: str = "") -> None:
+    def scalars(self, values: Mapping[str, float], prefix: str = "", step: int | None = None) -> None:
         with self._surviving_a_full_disk():
             for name, value in values.items() if self._writer else ():
-                self._writer.add_scalar(prefix + name, value, self.position.step)
+                self._writer.add_scalar(prefix + name, value, step or self.position.step)
 
     def text(self, tag: str, lines: Iterable[str]) -> None:
         with self._surviving_a_full_disk():

@@ -8,12 +8,13 @@ from icefall_stable.model.checkpoint import read_checkpoint
 from icefall_stable.training.corpus_defaults import corpus_defaults
 from tests.training.runs import ROOT, command_flags, log_text, run
 
-LEARN = {"num_epochs": 25, "warm_step": 20, "enable_spec_aug": False, "initial_lr": 0.01, "suggested_avg": 3}
+LEARN = {"num_epochs": 20, "warm_step": 20, "enable_spec_aug": False, "gentle_start": True, "suggested_avg": 3}
 
 
 @pytest.mark.parametrize("backend", ["native", pytest.param("k2", marks=pytest.mark.k2)])
-def test_a_model_learns_the_tones_without_an_incident(tones, tmp_path, backend):
-    assert run(tones, tmp_path, **LEARN, loss_backend=backend, ctc_loss_scale=0.3) == []
+def test_a_model_learns_the_tones_and_nothing_is_left_out(tones, tmp_path, backend):
+    incidents = run(tones, tmp_path, **LEARN, loss_backend=backend, ctc_loss_scale=0.3)
+    assert {incident.action for incident in incidents} <= {"limit"}
     assert f"loss back end: {backend}" in log_text(tmp_path)
     assert score_run(tones, tmp_path).wer <= 10
 

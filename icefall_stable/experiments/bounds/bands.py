@@ -65,7 +65,8 @@ class SimpleLattices:
 
     def _band(self, method: str, width: int) -> Band:
         started = self._clock()
-        ranges = losses.prune_ranges(method, self.px, self.py, *self.occupancies, self.boundary, width, self.rnnt_type)
+        px_grad, py_grad = self.occupancies
+        ranges = losses.prune_ranges(method, self.px, self.py, px_grad, py_grad, self.boundary, width, self.rnnt_type)
         seconds = self._clock() - started
         return Band(ranges, self.total - self._kept(ranges), seconds)
 

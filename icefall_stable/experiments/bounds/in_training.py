@@ -111,7 +111,7 @@ class _MeasuringObjective(Objective):
                 "lost": float(band.lost.mean()),
                 "distance": float(lattices.distance(band, bands["paper"]).sum()) / frames,
             }
-            self.reporter.scalars({f"{name}/{method}": value for name, value in values.items()}, "bounds_")
+            self.reporter.scalars({f"{name}/{method}": value for name, value in values.items()}, "bounds_", step)
         longest = int(outputs.boundary[:, 2].argmax())
         due = min(self.config.warm_step, self.reporter.last_step // 2) <= step
         if (
