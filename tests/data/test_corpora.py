@@ -21,6 +21,7 @@ from icefall_stable.data.corpora.librispeech import LibriSpeechConfig, librispee
 from icefall_stable.data.loader import TrainLoader
 from icefall_stable.data.manifest import read_jsonl
 from icefall_stable.data.prepared import PreparedData
+from icefall_stable.data.records import Problem, Utterance
 from icefall_stable.errors import UserError
 from tests.data.corpus import WORDS, load_split, read_split, word_tokenizer, write_audio
 
@@ -153,6 +154,60 @@ def test_mls(recipe, publisher, tmp_path, data):
     assert recipe("german", "--corpus", "mls", "--stop-stage", "5") == 0
     assert texts(data, "dev") == {"1_9_000000": "grüße dev"}
     assert (data / "lang_bpe_500" / "bpe.model").exists()
+
+
+LISTS = {
+    "kerstin": ("kerstin/metadata.csv", "kerstin/verified", "{}|{}"),
+    "mls": ("mls_german/train/transcripts.txt", "mls_german/train/audio/1/2", "{}\t{}"),
+    "librispeech": ("LibriSpeech/train-clean-5/1/2/1-2.trans.txt", "LibriSpeech/train-clean-5/1/2", "{}\t {}"),
+    "an4": ("an4/etc/an4_train.transcription", "an4/wav/s", "<s> {1} </s> ({0})"),
+}
+SENTENCES = {"1_2_0": "Ja so", "1_2_1": "Größe"}
+
+
+def read_layout(folder, name, form=None, rows=None):
+    """The records of a corpus that has the audio of `SENTENCES`, and `rows` in its list."""
+    listing, audio, usual_form = LISTS[name]
+    rows = rows or list(SENTENCES.items())
+    files = {f"{audio}/{stem}.flac": "" for stem in SENTENCES}
+    files |= {f"mls_german/{split}/transcripts.txt": "" for split in ("dev", "test")}
+    files |= {"an4/etc/an4_test.fileids": "", "an4/etc/an4_test.transcription": ""}
+    files["an4/etc/an4_train.fileids"] = "".join(f"s\\{stem}.wav\n" for stem in dict(rows))
+    files[listing] = "".join((form or usual_form).format(*row) + "\n" for row in rows)
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text, encoding="utf-8")
+    place = DownloadConfig(folder)
+    if name in ("kerstin", "mls"):
+        return list(german(GermanConfig(name, place)).read())
+    return list((an4(place) if name == "an4" else librispeech(LibriSpeechConfig(place))).read())
+
+
+@pytest.mark.parametrize("name", ["kerstin", "mls"])
+@pytest.mark.parametrize("form", ["{}|{}|", "{}\t{}\t\n\t\t", " {} ; {} ", '"{}","{}"', "{0}|{1}|{1}"])
+def test_a_list_that_a_spreadsheet_saved_again(tmp_path, name, form):
+    assert read_layout(tmp_path, name, form) == read_layout(tmp_path, name)
+
+
+@pytest.mark.parametrize("name", ["kerstin", "mls"])
+def test_a_further_column_is_never_taken_for_the_text(tmp_path, name):
+    first, second = read_layout(tmp_path, name, LISTS[name][2] + LISTS[name][2][2] + "checked")
+    assert first.kind == second.kind == "bad-record"
+    assert "line 2" in second.detail and "remove further columns" in second.detail
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_audio_that_the_list_leaves_out_is_named(tmp_path, caplog, name):
+    records = read_layout(tmp_path, name)
+    assert {one.id: one.text for one in records} == SENTENCES and not caplog.text
+    assert all(Path(one.audio).is_file() for one in records)
+    assert read_layout(tmp_path, name, rows=[("1_2_0", "Ja so")]) == records[:1]
+    assert "1 audio file(s), such as" in caplog.text and "1_2_1.flac" in caplog.text
+
+
+def test_an4_does_not_choose_between_two_texts(tmp_path):
+    first, second = read_layout(tmp_path, "an4", rows=[*SENTENCES.items(), ("1_2_0", "Nein")])
+    assert isinstance(first, Problem) and first.kind == "duplicate-id" and isinstance(second, Utterance)
 
 
 @pytest.mark.skipif("MP3" not in soundfile.available_formats(), reason="this libsndfile has no MP3")

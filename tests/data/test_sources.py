@@ -64,6 +64,12 @@ def test_a_table_gives_the_same_however_it_was_saved(tmp_path, contents):
     assert fields(read_file(tmp_path, contents)) == EXPECTED
 
 
+def test_odd_first_rows_of_a_table_without_a_header_are_not_taken_for_titles(tmp_path):
+    records = read_file(tmp_path, "My clips\na.wav,Hello, world\nb.wav\nc.wav,Yes\nd.wav,No\n")
+    assert texts(records) == ["Hello, world", "Yes", "No"]
+    assert problems(records) == {"a": "extra-cells", "b": "bad-record"}
+
+
 def test_a_stray_quote_never_swallows_the_next_row(tmp_path):
     sentences = ['"Er kam', 'Sie ging"', '"Ja", sagte er', "Ende"]
     rows = [f"c\t{number}.mp3\t{sentence}\t2" for number, sentence in enumerate(sentences)]

@@ -1,10 +1,12 @@
 """AN4, from Carnegie Mellon University: spoken letters, numbers and commands. BSD-style licence."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
+from icefall_stable.data.corpora.unlisted import warn_of_unlisted
 from icefall_stable.data.preparation.config import Corpus
 from icefall_stable.data.records import Problem, Record, Utterance
 from icefall_stable.data.sources.paths import find_audio
@@ -15,19 +17,29 @@ _TRANSCRIPT = re.compile(r"(?:<s>)?(.*?)(?:</s>)?\s*\((\S+)\)")
 
 
 def an4(config: DownloadConfig) -> Corpus:
+    folder = config.dl_dir / "an4"
     return Corpus(
-        "an4", "en", lambda: _read(config.dl_dir / "an4"), lambda: fetch(_ARCHIVE, config), has_few_sentences=True
+        "an4",
+        "en",
+        lambda: warn_of_unlisted(_read(folder), folder / "wav"),
+        lambda: fetch(_ARCHIVE, config),
+        has_few_sentences=True,
     )
 
 
 def _read(folder: Path) -> Iterator[Record]:
     for split in ("train", "test"):
-        lines = read_text_lines(folder / "etc" / f"an4_{split}.transcription")
-        texts = {match[2]: match[1] for line in lines if (match := _TRANSCRIPT.fullmatch(line.strip()))}
-        for file_id in filter(None, map(str.strip, read_text_lines(folder / "etc" / f"an4_{split}.fileids"))):
-            path = Path(file_id)
-            if path.name in texts:
+        transcription = folder / "etc" / f"an4_{split}.transcription"
+        texts = defaultdict(set)
+        for line in read_text_lines(transcription):
+            if match := _TRANSCRIPT.fullmatch(line.strip()):
+                texts[match[2]].add(" ".join(match[1].split()))
+        for file_id in filter(None, map(str.strip, read_text_lines(transcription.with_suffix(".fileids")))):
+            path = Path(file_id.replace("\\", "/"))
+            if len(found := texts[path.stem]) == 1:
                 audio = find_audio(folder / "wav", file_id)
-                yield Utterance(path.name, audio, texts[path.name], speaker=path.parent.name, split=split)
+                yield Utterance(path.stem, audio, min(found), speaker=path.parent.name, split=split)
+            elif found:
+                yield Problem(path.stem, "duplicate-id", f"{transcription} has {len(found)} different texts for it")
             else:
-                yield Problem(path.name, "no-text", f"an4_{split}.transcription has no line for it")
+                yield Problem(path.stem, "no-text", f"{transcription} has no line that ends in ({path.stem})")

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
+from icefall_stable.data.corpora.unlisted import warn_of_unlisted
 from icefall_stable.data.preparation.config import Corpus
 from icefall_stable.data.records import Problem, Record, Utterance
 from icefall_stable.data.sources.paths import find_audio
-from icefall_stable.data.sources.table import read_table
-from icefall_stable.data.sources.text_files import read_text_lines
+from icefall_stable.data.sources.table import read_ids_and_texts, read_table
 from icefall_stable.errors import UserError
 from icefall_stable.options import check_options, option
 
@@ -54,31 +54,30 @@ def german(config: GermanConfig) -> Corpus:
     return Corpus("mls", "de", lambda: _read_mls(dl_dir / _MLS.folder, ".opus"), lambda: fetch(_MLS, config.download))
 
 
-def _fields(path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
-    """Each line's place and fields. These corpora quote nothing: a quotation mark is part of the sentence."""
-    for number, line in enumerate(read_text_lines(path), start=1):
-        if line.strip():
-            yield f"{path}, line {number}", line.rstrip("\n").split(separator)
-
-
 def _read_kerstin(dl_dir: Path) -> Iterator[Record]:
-    folder = dl_dir / _KERSTIN.folder
-    for place, (name, *texts) in _fields(folder / "metadata.csv", "|"):
-        if texts:
-            yield Utterance(name, find_audio(folder / "verified", name), texts[-1], speaker="kerstin")
-        else:
-            yield Problem(name, "bad-record", f"{place} is not id|text")
+    audio = dl_dir / _KERSTIN.folder / "verified"
+    records = (
+        row if isinstance(row, Problem) else Utterance(row[0], find_audio(audio, row[0]), row[1], speaker="kerstin")
+        for row in read_ids_and_texts(audio.with_name("metadata.csv"), "|")
+    )
+    return warn_of_unlisted(records, audio)
 
 
 def _read_mls(folder: Path, suffix: str) -> Iterator[Record]:
     for split in _SPLITS:
-        for place, (name, *texts) in _fields(folder / split / "transcripts.txt", "\t"):
-            if texts and name.count("_") == 2:
-                speaker, book, _ = name.split("_")
-                audio = find_audio(folder / split / "audio", f"{speaker}/{book}/{name}{suffix}")
-                yield Utterance(name, audio, " ".join(texts), speaker=speaker, split=split)
-            else:
-                yield Problem(name, "bad-record", f"{place} is not <speaker>_<book>_<number>, a tab and the text")
+        yield from warn_of_unlisted(_read_mls_split(folder / split, suffix), folder / split / "audio")
+
+
+def _read_mls_split(folder: Path, suffix: str) -> Iterator[Record]:
+    for row in read_ids_and_texts(path := folder / "transcripts.txt", "\t"):
+        if isinstance(row, Problem):
+            yield row
+        elif (name := row[0]).count("_") == 2:
+            speaker, book, _ = name.split("_")
+            audio = find_audio(folder / "audio", f"{speaker}/{book}/{name}{suffix}")
+            yield Utterance(name, audio, row[1], speaker=speaker, split=folder.name)
+        else:
+            yield Problem(name, "bad-record", f"in {path}, the id {name!r} is not <speaker>_<book>_<number>")
 
 
 def _find_common_voice(dl_dir: Path) -> Path:

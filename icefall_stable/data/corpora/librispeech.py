@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
+from icefall_stable.data.corpora.unlisted import warn_of_unlisted
 from icefall_stable.data.preparation.config import Corpus
 from icefall_stable.data.prepared import LIBRISPEECH_MINI, LIBRISPEECH_TRAIN
 from icefall_stable.data.records import Record, Utterance, split_role
@@ -57,8 +58,12 @@ def librispeech(config: LibriSpeechConfig) -> Corpus:
         if config.musan:
             fetch(_MUSAN, config.download)
 
+    def read_parts() -> Iterator[Record]:
+        for part in parts:
+            yield from warn_of_unlisted(_read(root / part), root / part)
+
     # The transcripts are normalised already, and scores must stay comparable with published ones.
-    return Corpus("librispeech", "none", lambda: (one for part in parts for one in _read(root / part)), fetch_parts)
+    return Corpus("librispeech", "none", read_parts, fetch_parts)
 
 
 def _is_there(folder: Path) -> bool:
@@ -90,6 +95,6 @@ def _read(folder: Path) -> Iterator[Record]:
         raise UserError(f"{folder} has no <speaker>/<chapter>/*.trans.txt. Remove it if it is there, and run stage 0.")
     for path in transcripts:
         for line in filter(None, map(str.strip, read_text_lines(path))):
-            name, _, text = line.partition(" ")
+            name, *words = line.split()
             audio = find_audio(path.parent, f"{name}.flac")
-            yield Utterance(name, audio, text, speaker=path.parts[-3], split=folder.name)
+            yield Utterance(name, audio, " ".join(words), speaker=path.parts[-3], split=folder.name)

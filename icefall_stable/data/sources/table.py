@@ -23,6 +23,7 @@ LINES_BEFORE_HEADER = 100
 LINES_IN_A_CELL = 50
 
 _TOTALS = ("total", "totals", "sum", "summe", "gesamt")
+_AFTER_ID = re.compile(rf'[ "]*[\w-]+[ "]*([{re.escape(DELIMITERS)}])')
 _HEADER_REMEDY = "Add a header row with the columns audio and text, separated by commas, semicolons, tabs or |."
 
 Line = tuple[int, str]
@@ -44,6 +45,24 @@ def read_table(path: Path, audio_folder: Path | None = None) -> Iterator[Record]
             logger.info("%s, line %d, is passed over as a remark: %r", path, number, delimiter.join(filled)[:80])
         else:
             yield from _read_row(reader, cells, header, columns, delimiter, f"{path}, line {number}")
+
+
+def read_ids_and_texts(path: Path, usual_delimiter: str) -> Iterator[tuple[str, str] | Problem]:
+    """A corpus's list with no header and two cells in a row, also after a spreadsheet has saved it in its own way."""
+    lines = enumerate(read_text_lines(path), start=1)
+    head = list(itertools.islice(lines, LINES_BEFORE_HEADER))
+    after_ids = [match[1] for _, line in head if (match := _AFTER_ID.match(line))]
+    delimiter = max(usual_delimiter + DELIMITERS, key=after_ids.count)
+    for number, cells in _rows(itertools.chain(head, lines), delimiter, 2, 0):
+        if not (filled := _trimmed(cells)):
+            continue
+        if filled[0] and len(set(filled[1:])) == 1:
+            yield filled[0], filled[1]
+        else:
+            place = f"{path}, line {number}"
+            remedy = "remove further columns, and put double quotes around a text that contains the delimiter"
+            detail = f"{place} is not an id, {delimiter!r} and a text" + f"; {remedy}" * (len(filled) > 2)
+            yield Problem(filled[0] or place, "bad-record", detail)
 
 
 def _is_remark(cells: list[str], columns: Columns) -> bool:
@@ -101,7 +120,9 @@ def _guess_columns(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str
         if width == 2 or (width == 3 and any(row[1] == row[2] for row in full)):
             names = [row[0] for row in full[:NAMES_TRIED]]
             if any(map(_looks_like_audio, names)) or has_any_audio(choose_audio_folder(path.parent, names), names):
-                return rows.index(full[0]), delimiter, [""] * width, {"audio": (0, 1.0), "text": (width - 1, 1.0)}
+                # A row with a cell too many or too few is still a row, and not a title.
+                first = next(n for n, row in enumerate(rows) if row and (row in full or _could_name_audio(row[0])))
+                return first, delimiter, [""] * width, {"audio": (0, 1.0), "text": (width - 1, 1.0)}
     raise UserError(
         f"{path} has no header row that names an audio column and a text column; line {head[0][0]} is "
         f"{head[0][1].strip()[:80]!r}. {_HEADER_REMEDY}"
