@@ -1,12 +1,18 @@
 import json
+import multiprocessing
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections import Counter
+from multiprocessing.connection import wait
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from icefall_stable.cli.main import main
 from icefall_stable.data.audio import read_audio
@@ -119,6 +125,40 @@ def test_an_interrupted_preparation_is_not_trusted_and_continues(prepare, data, 
     assert prepare() == 0
     assert done and done.items() <= archives(data).items()
     assert len(load_split(data, "train")[0]) == 18 and not litter.exists()
+
+
+@pytest.mark.parametrize("writing", ["*.lca", "shards.json", "*_cuts_dev.jsonl.gz", "problems.jsonl", "bpe.model"])
+def test_a_killed_preparation_ends_as_an_unbroken_one(prepare, data, tmp_path, writing):
+    def run_until_killed():
+        main_process, replace = os.getpid(), Path.replace
+
+        def kill_or_replace(partial, target):
+            if target.match(writing):
+                os.kill(main_process, signal.SIGKILL)  # from a worker, if it is an archive; that one lives on
+            return replace(partial, target)
+
+        torch.set_num_threads(1)
+        Path.replace = kill_or_replace
+        prepare("--num-jobs", 2)
+
+    def result():
+        names = {path.relative_to(data) for path in data.rglob("*")}
+        cuts = [read_split(data, split) for split in ("train", "dev", "test")]
+        return names, cuts, [path.read_bytes() for path in sorted([*data.rglob("*.lca"), *data.rglob("tokens.txt")])]
+
+    process = multiprocessing.get_context("fork").Process(target=run_until_killed)
+    process.start()
+    # The workers hold this pipe open too, so it shows that none is left behind.
+    assert wait([process.sentinel], timeout=60)
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    with pytest.raises(UserError):
+        PreparedData(DataConfig(data_dir=data)).tokenizer  # noqa: B018
+    assert prepare() == 0
+    continued = result()
+    data.rename(tmp_path / "continued")
+    assert prepare() == 0
+    assert continued == result()
 
 
 def test_changed_audio_and_texts_are_prepared_again(prepare, recordings, data):

@@ -33,6 +33,15 @@ from icefall_stable.files import PARTIAL_PREFIX, write_json
 
 logger = logging.getLogger(__name__)
 
+# Where a killed run leaves half-written files. Others may be writing elsewhere in the data folder.
+_WRITTEN = (
+    *(
+        f"{place}/{{}}*"
+        for place in (MANIFEST_FOLDER, f"{MANIFEST_FOLDER}/*feats", "stages", "lang_*", "command-output")
+    ),
+    *(f"{{}}*{name}" for name in (DESCRIPTION_NAME, REPORT_NAME)),
+)
+
 
 def prepare(corpus: Corpus, config: PrepareConfig) -> None:
     """Run the chosen stages. Work that is already done, and still right, is kept."""
@@ -84,8 +93,8 @@ class _Preparation:
                 raise UserError(f"Another preparation is writing to {folder}. Wait for it to end.") from None
             except OSError as error:
                 logger.warning("%s cannot be locked (%s). Run only one preparation in it.", folder, error.strerror)
-            for place in (self.features_dir, self.manifest_dir, self.listing.parent):
-                for partial in place.glob(f"{PARTIAL_PREFIX}*"):
+            for pattern in _WRITTEN:
+                for partial in folder.glob(pattern.format(PARTIAL_PREFIX)):
                     partial.unlink(missing_ok=True)
             yield
 
