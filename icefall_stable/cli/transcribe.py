@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import logging
 import os
 import re
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 from icefall_stable.cli.flags import add_flags, config_from_flags
 from icefall_stable.console import track
 from icefall_stable.decoding.search_config import METHODS, SearchConfig
-from icefall_stable.decoding.segments import SegmentConfig
+from icefall_stable.decoding.segments import FRAMES_PER_SECOND, SegmentConfig
 from icefall_stable.decoding.trained import (
     BPE_MODEL_HELP,
     CHECKPOINT_HELP,
@@ -24,6 +25,9 @@ from icefall_stable.decoding.transcript import Failure, Transcript
 from icefall_stable.errors import UserError
 from icefall_stable.files import write_text
 from icefall_stable.model.averaging import CheckpointChoice
+from icefall_stable.model.config import MIN_FEATURE_FRAMES
+
+logger = logging.getLogger(__name__)
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
 
@@ -59,8 +63,9 @@ def run(args: argparse.Namespace) -> int:
     folder = _OutputFolder(args) if args.out_dir else None
     failed = total = 0
     for result in track(transcriber.transcribe_files(args.audio), "Transcribing"):
-        if folder and isinstance(result, Transcript):
-            result = folder.write(result)
+        if isinstance(result, Transcript):
+            _mention_undecoded(result)
+            result = folder.write(result) if folder else result
         if isinstance(result, Failure):
             print(f"error: {_one_line(result.error)}", file=sys.stderr)
         if not folder:
@@ -69,6 +74,16 @@ def run(args: argparse.Namespace) -> int:
     if failed and total > 1:
         print(f"error: {failed} of {total} files could not be transcribed.", file=sys.stderr)
     return 1 if failed else 0
+
+
+def _mention_undecoded(transcript: Transcript) -> None:
+    name, seconds = _one_line(str(transcript.path)), transcript.duration
+    if seconds < MIN_FEATURE_FRAMES / FRAMES_PER_SECOND:
+        logger.warning("%s: its %.2f s are too short to decode.", name, seconds)
+    elif transcript.silence == seconds:
+        logger.warning("%s: all %.1f s are silence or steady noise, and were not decoded.", name, seconds)
+    elif transcript.silence:
+        logger.info("%s: %.1f of %.1f s were taken for silence and not decoded.", name, transcript.silence, seconds)
 
 
 def _render(result: Transcript | Failure, args: argparse.Namespace, with_name: bool) -> str:

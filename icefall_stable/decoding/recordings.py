@@ -35,6 +35,8 @@ def find_recordings(path: Path) -> list[Path]:
     others: list[Path] = []
     for folder, subfolders, names in os.walk(path, onerror=lambda error: found.append(Path(error.filename))):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        for link in filter(Path.is_symlink, (Path(folder, name) for name in subfolders)):
+            logger.warning("%s is a link to a folder, and is left out. Name it to have it read.", printable(str(link)))
         for file in (Path(folder, name) for name in names if not name.startswith(".")):
             (found if file.suffix.lower() in AUDIO_SUFFIXES + _FFMPEG_SUFFIXES else others).append(file)
     if not found:

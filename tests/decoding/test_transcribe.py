@@ -131,6 +131,29 @@ def test_a_cut_wav_is_transcribed_with_a_warning(run, tmp_path):
     assert "only its first 0.90 s are there" in err
 
 
+@pytest.mark.parametrize("flags", [[], ["--srt"], ["--json"], ["--out-dir", "out"]], ids=str)
+def test_audio_that_is_not_decoded_is_mentioned(run, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    speech, quiet = tone_audio(TEXT), np.random.default_rng(0).normal(0, 1e-3, 15 * 16000)
+    for samples, notice in [
+        (quiet[:32000], "a.wav: all 2.0 s are silence"),
+        (np.concatenate([speech, quiet, speech]), "of 17.6 s were taken for silence"),
+        (quiet[:0], "a.wav: its 0.00 s are too short"),
+        (speech, ""),
+    ]:
+        soundfile.write("a.wav", samples, 16000)
+        status, out, err = run(*flags, "a.wav")
+        assert status == 0 and "decode" not in out
+        assert notice in err and len(err.splitlines()) == bool(notice)
+
+
+def test_a_linked_folder_is_not_left_out_silently(run, tmp_path):
+    write_audio(tmp_path / "talks" / "a.wav", TEXT)
+    (tmp_path / "talks" / "more").symlink_to(write_audio(tmp_path / "other" / "b.wav", TEXT).parent)
+    _, out, err = run(tmp_path / "talks")
+    assert len(out.splitlines()) == 1 and "more is a link to a folder" in err
+
+
 def test_folders_give_names_that_stay_on_one_line(run, tmp_path):
     names = ["a b/größe.flac", "line\nbreak\t.wav", os.fsdecode(b"z\xff.wav")]
     for name in names:
