@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -67,7 +67,9 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None
             batches = track(eval_batches(data, split, config.data), f"Decoding {split}")
             scores[split] = score_results(result for batch in batches for result in decoder.results(batch))
             decoder.report(split, scores[split])
-            write_reports(folder, f"{split}-{suffix}", settings, scores[split], {"model": trained.provenance})
+            # The names follow the flags. The search that ran differs from them if the model does not suit it.
+            provenance: dict[str, object] = {"model": trained.provenance, "search": asdict(recognizer.searcher.config)}
+            write_reports(folder, f"{split}-{suffix}", settings, scores[split], provenance)
         logger.info("The transcripts and errors are in %s", folder)
     return scores
 

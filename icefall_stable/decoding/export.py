@@ -4,9 +4,11 @@ import importlib.util
 import json
 import logging
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import torch.nn.functional as F
 
 from icefall_stable import __version__
 from icefall_stable.decoding.trained import BPE_MODEL_HELP, CHECKPOINT_HELP, TrainedModel, choose_source, load_trained
@@ -14,11 +16,15 @@ from icefall_stable.errors import UserError
 from icefall_stable.files import PARTIAL_PREFIX, write_json, write_text
 from icefall_stable.model.averaging import CheckpointChoice
 from icefall_stable.model.checkpoint import model_contents, write_checkpoint
+from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import option
 
 logger = logging.getLogger(__name__)
 
 EXPORT_VERSION = 1
+
+_FOR_ICEFALL = "pretrained-icefall.pt"
+_ICEFALL_KERNEL = 31  # its scripts have no flag for this
 
 # Largest accepted |ONNX - PyTorch| / |PyTorch|. A graph that is wrong, not merely rounded, is off by about 1.
 _FLOAT_TOLERANCE = 1e-3
@@ -52,16 +58,23 @@ def export(config: ExportConfig) -> list[Path]:
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=out_dir) as name:
         staging = Path(name)
         record = {"format_version": EXPORT_VERSION, "exported_by": f"icefall_stable {__version__}"} | trained.provenance
-        _write_pretrained(trained, record, staging / "pretrained.pt")
+        _write_pretrained(trained, record, staging)
         write_text(staging / "tokens.txt", trained.tokenizer.tokens_txt())
         errors = _write_onnx(trained, record, staging, config.int8) if config.onnx else {}
         write_json(staging / "export.json", record | {"relative_errors": errors})
-        return [path.replace(out_dir / path.name) for path in sorted(staging.iterdir())]
+        written = [path.replace(out_dir / path.name) for path in sorted(staging.iterdir())]
+    if stale := sorted({*out_dir.glob("*.onnx"), *out_dir.glob(_FOR_ICEFALL)} - set(written)):
+        logger.warning(
+            "%d file(s) such as %s are from an earlier export, and may not match the new tokens.txt or weights.",
+            len(stale),
+            stale[0],
+        )
+    return written
 
 
 def _refuse_unusable(trained: TrainedModel, out_dir: Path) -> None:
     source = trained.sources[-1]
-    if source.resolve() == (out_dir / "pretrained.pt").resolve():
+    if source.resolve() in [(out_dir / name).resolve() for name in ("pretrained.pt", _FOR_ICEFALL)]:
         raise UserError(f"Exporting to {out_dir} would replace {source}, the input. Choose another --out-dir.")
     for name, value in trained.model.state_dict().items():
         if not value.isfinite().all():
@@ -70,13 +83,32 @@ def _refuse_unusable(trained: TrainedModel, out_dir: Path) -> None:
             )
 
 
-def _write_pretrained(trained: TrainedModel, record: dict[str, Any], path: Path) -> None:
+def _write_pretrained(trained: TrainedModel, record: dict[str, Any], folder: Path) -> None:
     contents = model_contents(trained.model, trained.tokenizer.to_bytes(), trained.language)
-    write_checkpoint(path, contents | {"rnnt_type": trained.rnnt_type, "export": record})
-    if trained.model.config.subsampling_factor != 4:
+    contents |= {"rnnt_type": trained.rnnt_type, "export": record}
+    write_checkpoint(folder / "pretrained.pt", contents)
+    config = trained.model.config
+    if config.subsampling_factor != 4:
         logger.warning(
             "icefall's own model code always subsamples by 4. It would load this model and decode it wrongly."
         )
+    elif config.cnn_module_kernel > _ICEFALL_KERNEL:
+        logger.warning("To load this model, icefall's Conformer needs cnn_module_kernel=%d.", config.cnn_module_kernel)
+    elif config.cnn_module_kernel < _ICEFALL_KERNEL or config.ctc_head:
+        write_checkpoint(folder / _FOR_ICEFALL, contents | _in_icefalls_shapes(trained.model))
+        logger.info("For icefall's own scripts, use %s: it has their kernel size and no CTC head.", _FOR_ICEFALL)
+
+
+def _in_icefalls_shapes(model: Transducer) -> dict[str, Any]:
+    """The same transducer without its CTC head. Zeros on both sides widen a kernel and leave its output as it is."""
+    margin = (_ICEFALL_KERNEL - model.config.cnn_module_kernel) // 2
+    weights = {
+        name: F.pad(value, (margin, margin)) if name.endswith(".depthwise_conv.weight") else value
+        for name, value in model.state_dict().items()
+        if not name.startswith("ctc_output.")
+    }
+    config = replace(model.config, cnn_module_kernel=_ICEFALL_KERNEL, ctc_head=False)
+    return {"model": weights, "model_config": asdict(config)}
 
 
 def _write_onnx(trained: TrainedModel, record: dict[str, Any], folder: Path, int8: bool) -> dict[str, float]:

@@ -12,14 +12,13 @@ from tests.data.corpus import WORDS, tone_audio, word_tokenizer
 from tests.decoding.helpers import small_model, some_text
 
 
-@pytest.fixture(scope="session")
-def tone_model():
+def train_on_tones(**sizes):
     """A model that transcribes `tone_audio`, in about two seconds of training.
 
     It needs no alignment search: it learns to name the tone that it hears, unless that was its last token.
     """
     tokenizer, generator = word_tokenizer(), np.random.default_rng(0)
-    model = small_model(tokenizer.vocab_size, ctc_head=True)
+    model = small_model(tokenizer.vocab_size, **sizes)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.004)
     for step in range(120):
         texts = [some_text(generator, 2) for _ in range(3)]
@@ -31,6 +30,7 @@ def tone_model():
         heard[:, 5:12], heard[:, 15:22] = tokens[:, :1], tokens[:, 1:]
         last = torch.tensor([0, *tokenizer.encode(" ".join(WORDS))])
         contexts = torch.stack([torch.from_numpy(generator.integers(-1, tokenizer.vocab_size, len(last))), last], dim=1)
+        contexts = contexts[:, -model.config.context_size :]
         logits = model.joiner(encoder_out[:, :, None], model.decoder(contexts, need_pad=False)[:, 0])
         wanted = heard[:, :, None] * (heard[:, :, None] != last)
         loss = F.cross_entropy(logits.flatten(0, 2), wanted.flatten())
@@ -39,6 +39,17 @@ def tone_model():
         loss.backward()
         optimizer.step()
     return model
+
+
+@pytest.fixture(scope="session")
+def tone_model():
+    return train_on_tones(ctc_head=True)
+
+
+@pytest.fixture(scope="session")
+def small_corpus_model():
+    """Shaped as training shapes a model for a small corpus by default."""
+    return train_on_tones(context_size=1, cnn_module_kernel=7, ctc_head=True)
 
 
 @pytest.fixture(scope="session")

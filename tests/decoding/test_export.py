@@ -114,4 +114,22 @@ def test_without_onnx_only_pretrained_can_be_written(tone_checkpoint, tmp_path, 
     with pytest.raises(UserError, match="pip install onnx onnxruntime"):
         export(ExportConfig(out_dir=tmp_path, checkpoint=tone_checkpoint))
     written = export(ExportConfig(out_dir=tmp_path, checkpoint=tone_checkpoint, onnx=False))
-    assert [path.name for path in written] == ["export.json", "pretrained.pt", "tokens.txt"]
+    assert [path.name for path in written] == ["export.json", "pretrained-icefall.pt", "pretrained.pt", "tokens.txt"]
+
+
+def test_files_of_an_earlier_export_are_pointed_out(tone_checkpoint, tmp_path, caplog):
+    (tmp_path / "encoder-epoch-1.int8.onnx").touch()
+    export(ExportConfig(out_dir=tmp_path, checkpoint=tone_checkpoint, onnx=False))
+    assert "encoder-epoch-1.int8.onnx are from an earlier export" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("sizes", "warning"),
+    [({}, ""), ({"cnn_module_kernel": 33}, "cnn_module_kernel=33"), ({"subsampling_factor": 2}, "subsamples by 4")],
+    ids=str,
+)
+def test_no_file_for_icefall_where_none_is_needed_or_possible(tmp_path, caplog, sizes, warning):
+    checkpoint = save(small_model(9, **{"cnn_module_kernel": 31} | sizes), tmp_path / "model.pt")
+    export(ExportConfig(out_dir=tmp_path, checkpoint=checkpoint, onnx=False))
+    assert not (tmp_path / "pretrained-icefall.pt").exists()
+    assert warning in caplog.text and bool(caplog.text) == bool(warning)

@@ -1,5 +1,7 @@
 """A checkpoint that icefall trained, against the texts that icefall's searches gave."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,8 @@ from icefall_stable.decoding.scoring import Result, score_results
 from icefall_stable.decoding.search import Searcher
 from icefall_stable.decoding.search_config import SearchConfig
 from icefall_stable.decoding.trained import load_trained
-from icefall_stable.model.checkpoint import read_checkpoint
+from icefall_stable.model.checkpoint import model_contents, read_checkpoint, write_checkpoint
+from icefall_stable.model.transducer import Transducer
 from tests.decoding.helpers import sherpa_texts
 
 
@@ -70,6 +73,18 @@ def test_pretrained_has_exactly_icefalls_keys_and_weights(reference_dir, tmp_pat
     icefalls = read_checkpoint(reference_dir / "epoch-30.pt")["model"]
     assert list(ours) == list(icefalls)
     assert all(torch.equal(ours[name], icefalls[name]) for name in ours)
+
+
+def test_a_small_kernel_and_a_ctc_head_are_exported_in_icefalls_shapes(reference_dir, tmp_path):
+    trained = load_trained(reference_dir / "epoch-30.pt")
+    model = Transducer(dataclasses.replace(trained.model.config, cnn_module_kernel=7, ctc_head=True))
+    write_checkpoint(tmp_path / "model.pt", model_contents(model, trained.tokenizer.to_bytes(), "en"))
+    export(ExportConfig(out_dir=tmp_path, checkpoint=tmp_path / "model.pt", onnx=False))
+    ours, icefalls = (
+        [(name, value.shape) for name, value in read_checkpoint(path)["model"].items()]
+        for path in (tmp_path / "pretrained-icefall.pt", reference_dir / "epoch-30.pt")
+    )
+    assert ours == icefalls
 
 
 def test_sherpa_onnx_agrees_and_int8_costs_at_most_a_point(reference_dir, an4_test, tmp_path):
