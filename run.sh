@@ -29,8 +29,9 @@ if [[ $recipe == demo ]]; then
 fi
 
 # The recipe runs in its own folder, while paths in the flags start at the caller's.
-flags=() data_dir=data
+flags=() data_dir=data prepare_only=false
 while (($#)); do
+    [[ $1 == -h || $1 == --help || $1 == --stop-stage* ]] && prepare_only=true
     [[ $1 == --*-dir=* ]] && set -- "${1%%=*}" "${1#*=}" "${@:2}"
     if [[ $1 == --*-dir && $# -gt 1 ]]; then
         [[ $2 == /* ]] && path=$2 || path=$PWD/$2
@@ -42,5 +43,6 @@ while (($#)); do
 done
 cd "$root/egs/$recipe"
 ./prepare.sh ${flags[@]+"${flags[@]}"}
+if $prepare_only; then exit; fi
 ./train.py --data-dir "$data_dir"
 ./decode.py --data-dir "$data_dir"

@@ -3,6 +3,8 @@
 
 import sys
 
+import use_venv  # noqa: F401
+
 from icefall_stable.cli.main import run_command
 
 if __name__ == "__main__":

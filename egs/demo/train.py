@@ -3,6 +3,8 @@
 
 import sys
 
+import use_venv  # noqa: F401
+
 from icefall_stable.cli.main import run_command
 from icefall_stable.training.corpus_defaults import DEMO
 

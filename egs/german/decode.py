@@ -3,6 +3,8 @@
 
 import sys
 
+import use_venv  # noqa: F401
+
 from icefall_stable.cli.main import run_command
 
 # A model trained on utterances with more tokens than frames needs a search that can emit several in one frame.

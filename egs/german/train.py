@@ -3,6 +3,8 @@
 
 import sys
 
+import use_venv  # noqa: F401
+
 from icefall_stable.cli.main import run_command
 
 # Fast German with a small vocabulary often has more tokens than frames, and is worth training on.

@@ -3,6 +3,8 @@
 
 import sys
 
+import use_venv  # noqa: F401
+
 from icefall_stable.cli.main import run_command
 
 DEFAULTS = {"t_less_than_s": "drop", "min_utterance_duration": 1.0, "max_utterance_duration": 20.0}

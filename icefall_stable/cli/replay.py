@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+from icefall_stable.errors import UserError
 from icefall_stable.training.dumps import Dump, read_dump
 from icefall_stable.training.objective import Objective
 from icefall_stable.training.process import check_device_can_run, choose_device
@@ -21,10 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="where to run")
     parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), help="instead of the run's")
     parser.add_argument("--loss-backend", choices=("auto", "native", "k2", "torch"), help="instead of the run's")
-    parser.add_argument("--picture", type=Path, help="the PNG file to draw in (default: beside the dump)")
+    parser.add_argument("--picture", type=Path, help="the PNG, SVG or PDF file to draw in (default: beside the dump)")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.picture and args.picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--picture {args.picture} must end in .png, .svg or .pdf.")
     dump, device = read_dump(args.dump), choose_device(args.device)
     loss = dataclasses.replace(dump.config.loss, loss_backend=args.loss_backend or dump.config.loss.loss_backend)
     precision = args.precision or dump.config.optim.precision

@@ -35,6 +35,7 @@ class ClampStudy:
 
 def run_clamp_study(study: ClampStudy, flags: Mapping[str, Any]) -> str:
     """`flags` are the training flags of every run, as for `plan_run`."""
+    flags = {"context_size": 2, **flags}  # a small corpus's default of 1 has no decoder.conv
     refuse_other_settings(study.out_dir, {**flags, "provoking_lr": study.provoking_lr})
     first_seed = flags.get("seed", TrainConfig.seed)
     wers: dict[str, float] = {}

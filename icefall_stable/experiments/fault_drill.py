@@ -14,7 +14,7 @@ from icefall_stable.data.loader import TrainLoader
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
 from icefall_stable.experiments.faults import FAULTS, Fault, Injector
-from icefall_stable.experiments.runs import free_port, score_run
+from icefall_stable.experiments.runs import free_port, refuse_other_settings, score_run
 from icefall_stable.model.averaging import batch_checkpoints, epoch_checkpoints
 from icefall_stable.model.checkpoint import model_weights, read_checkpoint
 from icefall_stable.options import check_options, option
@@ -104,6 +104,7 @@ def run_drill(drill: DrillConfig, flags: Mapping[str, Any], recipe: Mapping[str,
         return plan_run({**flags, "exp_dir": drill.work_dir / name, "master_port": free_port(), **changes}, recipe)
 
     config = planned("guarded")
+    refuse_other_settings(drill.work_dir, {**flags, "faults": drill.faults, "fault_seed": drill.fault_seed})
     faults = schedule_faults(drill, config)
     injector = Injector(faults, config.exp_dir / "injected")
     guarded = _run(config, injector)
@@ -114,7 +115,8 @@ def run_drill(drill: DrillConfig, flags: Mapping[str, Any], recipe: Mapping[str,
     if drill.unguarded_run:
         bare = planned("unguarded", guard=False)
         unguarded = _run(bare, Injector(faults, bare.exp_dir / "injected"))
-    return DrillReport(verdicts, _wrongly_blamed(incidents, injector), guarded, clean, unguarded)
+    natural = read_incidents(drill.work_dir / "clean-0") if clean else []
+    return DrillReport(verdicts, _wrongly_blamed(incidents, injector, natural), guarded, clean, unguarded)
 
 
 def schedule_faults(drill: DrillConfig, config: TrainConfig) -> list[Fault]:
@@ -190,9 +192,13 @@ def _verdict(
     return Verdict(fault, victim is not None, bool(found), correct, outcome.finished and outcome.finite)
 
 
-def _wrongly_blamed(incidents: Sequence[Incident], injector: Injector) -> list[str]:
+def _wrongly_blamed(incidents: Sequence[Incident], injector: Injector, natural: Sequence[Incident]) -> list[str]:
+    """An utterance that is also dropped or marked in a run without faults has one of its own, and is not healthy."""
+    faulty = {(cut_id, one.kind) for one in natural if one.blamed and one.action != "limit" for cut_id in one.cut_ids}
     victims = {(fault.step, injector.victim_of(fault)) for fault in injector.faults if FAULTS[fault.name].names_victim}
     accused = {(one.step, cut_id, one.kind) for one in incidents if one.blamed for cut_id in one.cut_ids}
     return [
-        f"{cut_id} ({kind}, step {step})" for step, cut_id, kind in sorted(accused) if (step, cut_id) not in victims
+        f"{cut_id} ({kind}, step {step})"
+        for step, cut_id, kind in sorted(accused)
+        if (step, cut_id) not in victims and (cut_id, kind) not in faulty
     ]

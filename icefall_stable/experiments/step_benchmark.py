@@ -20,6 +20,7 @@ from icefall_stable.model.speed import compile_layers, tune_process
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
 from icefall_stable.training.config import OptimConfig, TrainConfig
+from icefall_stable.training.guard import GuardConfig
 from icefall_stable.training.objective import AUTOCAST_TYPES, Examples
 from icefall_stable.training.step import TrainingStep
 
@@ -50,6 +51,7 @@ class BenchmarkConfig:
     precision: str = option("fp32", "type of the model's arithmetic", choices=("fp32", *AUTOCAST_TYPES))
     plain: bool = option(True, "also time the plain layers")
     compile: bool = option(False, "also time the plain layers under torch.compile")
+    guard_cost: bool = option(False, "instead, alternate steps with and without the guard")
     threads: int | None = option(None, "CPU threads (default: torch's choice)", minimum=1)
     seconds: float = option(8.0, "how long to time each version, in at least three steps", minimum=0)
 
@@ -57,6 +59,10 @@ class BenchmarkConfig:
         check_options(self)
         if self.device == "cuda" and not torch.cuda.is_available():
             raise UserError("--device cuda: torch finds no GPU. Use --device cpu.")
+
+    @property
+    def sizes(self) -> list[str]:
+        return [self.model_size] if self.model_size else list(WORKLOADS)
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ class Timing:
 
 def run_benchmark(config: BenchmarkConfig) -> Iterator[Timing]:
     """Each version runs in a process of its own, so that its peak memory is its own."""
-    for size in [config.model_size] if config.model_size else WORKLOADS:
+    for size in config.sizes:
         for layers in ["default", *["plain"] * config.plain, *["compiled"] * config.compile]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 yield process.submit(time_step, config, size, layers).result()
@@ -104,7 +110,26 @@ def time_step(config: BenchmarkConfig, size: str, layers: str) -> Timing:
     return Timing(size, layers, statistics.median(steps), gflops, _peak_bytes(device))
 
 
-def make_step(size: str, device: torch.device, precision: str = "fp32", compiled: bool = False) -> Callable[[], None]:
+def guard_costs(config: BenchmarkConfig, size: str) -> list[float]:
+    """For each pair of neighbouring steps, the share by which the guarded one is slower."""
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    device = torch.device(config.device)
+    with tune_process():
+        steps = {guard: make_step(size, device, config.precision, guard=guard) for guard in (True, False)}
+        for step in [*steps.values()] * _WARM_UP_STEPS:
+            step()
+        costs: list[float] = []
+        end = time.perf_counter() + config.seconds
+        while len(costs) < _MIN_STEPS or time.perf_counter() < end:
+            seconds = {guard: _timed(steps[guard], device) for guard in sorted(steps, reverse=len(costs) % 2 == 0)}
+            costs.append(seconds[True] / seconds[False] - 1)
+    return costs
+
+
+def make_step(
+    size: str, device: torch.device, precision: str = "fp32", compiled: bool = False, guard: bool = True
+) -> Callable[[], None]:
     """A function that trains one step on one random batch, after the warm-up, when every loss counts."""
     torch.manual_seed(0)
     load = WORKLOADS[size]
@@ -116,7 +141,8 @@ def make_step(size: str, device: torch.device, precision: str = "fp32", compiled
     batch = Batch(names, names, features, torch.full((load.utterances,), load.frames))
     examples = Examples(batch, torch.randint(3, load.vocab_size, (load.utterances, load.tokens)).tolist())
     # The low rate stands in for a trained model: the full one, with no warm-up, would make a new model diverge.
-    training = TrainingStep(model, TrainConfig(optim=OptimConfig(initial_lr=1e-5, precision=precision)))
+    optim = OptimConfig(initial_lr=1e-5, precision=precision)
+    training = TrainingStep(model, TrainConfig(optim=optim, safety=GuardConfig(guard=guard)))
     numbers = iter(range(10_000, sys.maxsize))
 
     def step() -> None:

@@ -91,6 +91,7 @@ def repair(contents: dict[str, Any], scalar_min: float = -10.0, scalar_max: floa
     rescale_moments(_optimizer_states(contents), changes)
     if broken := list(_non_finite(contents)):
         raise UserError(f"{broken[0]} is too large for float32 inside this clamp. Repair an earlier checkpoint.")
+    contents.pop("in_doubt", None)  # the trainer's other state, which has not been moved
     contents["scale_changes"] = [*contents.get("scale_changes", []), *map(dataclasses.asdict, changes)]
     return changes
 

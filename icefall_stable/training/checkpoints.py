@@ -13,9 +13,9 @@ from icefall_stable.errors import UserError
 from icefall_stable.files import PARTIAL_PREFIX, atomic_path
 from icefall_stable.model.averaging import batch_checkpoints, epoch_checkpoints
 from icefall_stable.model.checkpoint import DamagedCheckpoint, model_weights, read_checkpoint, write_checkpoint
-from icefall_stable.training.config import TrainConfig
+from icefall_stable.options import config_values
+from icefall_stable.training.config import SHAPE_FLAGS, TrainConfig
 from icefall_stable.training.incidents import Incident
-from icefall_stable.training.ranks import restarted_by_torchrun
 from icefall_stable.training.weights import WeightCheck
 
 logger = logging.getLogger(__name__)
@@ -41,12 +41,12 @@ class Start:
 def find_start(config: TrainConfig) -> Start:
     """Choose the checkpoint to begin at. This changes no file; `clear_the_way` does, once the run is sure to start."""
     epochs, batches = epoch_checkpoints(config.exp_dir), batch_checkpoints(config.exp_dir)
-    # After a restart the flags are the old ones, and going back once more would throw the progress away.
-    if (config.start_batch > 0 or config.start_epoch > 1) and not restarted_by_torchrun():
-        return _requested_start(config, epochs, batches)
     start = Start(resumes=True)
     _take_newest_usable(start, epochs.values(), config)
     _take_newest_usable(start, [path for step, path in batches.items() if step > start.step], config)
+    # A command that has gone back once and is run again would only repeat its own steps.
+    if (config.start_batch > 0 or config.start_epoch > 1) and not _written_by_same_command(start, config):
+        return _requested_start(config, epochs, batches)
     if start.path:
         return start
     if start.unusable:
@@ -81,6 +81,11 @@ def save_checkpoint(path: Path, contents: Mapping[str, Any], also_as: Iterable[s
                 shutil.copyfile(path, partial)
     for old in list(batch_checkpoints(path.parent).values())[:-keep_last_k]:
         old.unlink()
+
+
+def _written_by_same_command(start: Start, config: TrainConfig) -> bool:
+    flags = config_values(config).items()
+    return all(start.contents.get(name) == value for name, value in flags if name not in SHAPE_FLAGS)
 
 
 def _requested_start(config: TrainConfig, epochs: dict[int, Path], batches: dict[int, Path]) -> Start:

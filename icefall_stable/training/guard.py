@@ -76,7 +76,7 @@ class Guard:
     def usual_norm(self) -> float:
         if len(self.norms) >= _STEPS_FOR_A_BASELINE:
             return median(self.norms)
-        return max(self.norms) if len(self.norms) > 1 else math.inf
+        return max(self.norms, default=math.inf)
 
     @property
     def norm_limit(self) -> float:
@@ -103,21 +103,25 @@ class Guard:
     def diverged(self, reason: str) -> Decision:
         if self.rollbacks >= self.config.max_rollbacks:
             advice = "Lower --initial-lr, raise --warm-step or try --precision fp32; --max-rollbacks allows more tries"
-            return Decision(Action.STOP, "diverged", f"{reason}, after {self.rollbacks} rollbacks. {advice}")
-        self.rollbacks += 1
-        # The rollback is the remedy for the skips that led to it.
+            decision = Decision(Action.STOP, "diverged", f"{reason}, after {self.rollbacks} rollbacks. {advice}")
+            self.rollbacks = 0  # a restart has the whole budget again
+        else:
+            decision = Decision(Action.ROLL_BACK, "diverged", reason)
+            self.rollbacks += 1
+        # Going back is the remedy for the skips that led to it.
         for _ in range(min(self.unhealthy_steps, len(self.skips))):
             self.skips.pop()
         self.unhealthy_steps = self.skips_in_a_row = 0
-        self.norms.clear()  # if gradients have only reached a new level, it is learnt rather than fought
-        return Decision(Action.ROLL_BACK, "diverged", reason)
+        self.expect_larger_gradients()  # if gradients have only reached a new level, it is learnt rather than fought
+        return decision
 
     def out_of_skips(self) -> Decision:
         causes = Counter(filter(None, self.skips))
         listed = ", ".join(f"{count} for {cause}" for cause, count in causes.most_common())
         reason = f"{causes.total()} of the last {len(self.skips)} steps were skipped: {listed}. "
         if "t-less-than-s" in causes:
-            reason += "Try --t-less-than-s keep, a larger vocabulary or --subsampling-factor 2"
+            reason += "Try --t-less-than-s keep --rnnt-type regular or, in a new --exp-dir, a larger vocabulary or "
+            reason += "--subsampling-factor 2"
         else:
             reason += "Run `icefall-stable check-data` on the data, and `icefall-stable replay` on a dump"
         # A restart, once the cause is mended, has the whole budget again.
@@ -126,7 +130,7 @@ class Guard:
         return Decision(Action.STOP, "too-many-skips", reason)
 
     def expect_larger_gradients(self) -> None:
-        """Call when the pruned loss gains weight. The raised level gives way to the real one within a few steps."""
+        """As when the pruned loss gains weight. The raised level gives way to the real one within a few steps."""
         raised = [_GROWTH_WITH_PRUNED_LOSS * self.usual_norm] * _STEPS_FOR_A_BASELINE
         self.norms = deque(filter(math.isfinite, raised), maxlen=_HISTORY)
 

@@ -15,7 +15,7 @@ import torch.multiprocessing
 from icefall_stable.console import log_to_console, log_to_file
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.model.speed import tune_process
-from icefall_stable.options import config_values, flag_name
+from icefall_stable.options import config_from_values, config_values, flag_name
 from icefall_stable.training.checkpoints import find_start
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
 from icefall_stable.training.process import StopSignal, check_device_can_run, choose_device, locked
@@ -53,6 +53,8 @@ def _train_as_rank(config: TrainConfig, adapt: Adapter | None) -> None:
         logger.info("Flags that are not at icefall's defaults: %s", _unusual_flags(config))
         ranks.on_each(lambda: check_device_can_run(device, config.loss.loss_backend, config.optim.precision))
         start = ranks.from_leader(lambda: find_start(config))
+        if start.path:
+            config = _with_leaders_flags(config, ranks)
         trainer = ranks.on_each(lambda: Trainer(config, start, ranks, device))
         _check_ranks_agree(trainer, ranks)
         if adapt:
@@ -61,6 +63,13 @@ def _train_as_rank(config: TrainConfig, adapt: Adapter | None) -> None:
             trainer.run()
         elif ranks.is_leader:
             logger.info("Diagnostics:\n%s", trainer.diagnostics())
+
+
+def _with_leaders_flags(config: TrainConfig, ranks: Ranks) -> TrainConfig:
+    """A checkpoint brings flags with it, and rank 0 may be the only one that sees it."""
+    mine = config_values(config)
+    values = {**ranks.from_leader(lambda: mine), **{name: mine[name] for name in MACHINE_FLAGS}}
+    return config_from_values(TrainConfig, values)
 
 
 def _unusual_flags(config: TrainConfig) -> str:
@@ -95,6 +104,8 @@ def _train_in_new_processes(config: TrainConfig, adapt: Adapter | None) -> None:
         raised.append(errors.get())
     if cause := next((error for error in raised if not isinstance(error, RankLost)), None):
         raise cause
+    if stop.number:  # it came before the ranks had begun to train, or after they had finished
+        raise Interrupted(stop.number, "Stopped. The same command continues the run.")
     for rank, process in enumerate(context.processes):
         if process.exitcode:
             how = f"was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode < 0 else "crashed"

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from icefall_stable.console import format_table
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 def scan_memory(step: TrainingStep, largest: Iterable[Examples]) -> None:
     """Warn now, rather than hours into the run. Weights, optimizer and random state stay as they are."""
+    # Eve makes its two moments in the first update, and they must fit too.
+    _moments = [torch.empty_like(parameter) for parameter in step.passes.parameters * 2 if not step.optimizer.state]
     for examples in largest:
         try:
             result = _dry_run(step, examples)

@@ -78,8 +78,9 @@ class Ranks:
         """
         if self.world_size == 1:
             return
+        works = [self._start_average(bucket) for bucket in _buckets(parameters)]
         with _noticing_lost_ranks():
-            for work in [self._start_average(bucket) for bucket in _buckets(parameters)]:
+            for work in works:
                 work.wait()
 
     def _start_average(self, parameters: list[Tensor]) -> Any:
@@ -87,16 +88,13 @@ class Ranks:
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients]).div_(self.world_size)
         for parameter, piece in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = piece.view(parameter.shape)
-        return dist.all_reduce(flat, group=self.gradient_group, async_op=True)
+        with _noticing_lost_ranks():
+            return dist.all_reduce(flat, group=self.gradient_group, async_op=True)
 
 
 def launched_as_rank() -> bool:
     """Whether torchrun, or our own launcher, started this process."""
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-
-
-def restarted_by_torchrun() -> bool:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
 
 
 @contextmanager

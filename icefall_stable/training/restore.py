@@ -20,7 +20,7 @@ from icefall_stable.training.checkpoints import Start
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
 from icefall_stable.training.incidents import Incident
 from icefall_stable.training.passes import seed_everything
-from icefall_stable.training.state import Position, RunningAverage
+from icefall_stable.training.state import Position, RunningAverage, Snapshot, Snapshots
 from icefall_stable.training.step import TrainingStep
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,10 @@ def restore_step(step: TrainingStep, start: Start, batches_per_epoch: int) -> No
             logger.warning("%s has no optimizer state, so the optimizer starts afresh.", start.path)
         step.loss_scale.load_state_dict(contents.get("grad_scaler") or {})
         step.guard.load_state_dict(contents.get("guard_state", {}))
-        step.lr_factor = contents.get("lr_factor", 1.0)
+        if contents.get("initial_lr") == step.config.optim.initial_lr:  # a rate chosen anew is meant as it stands
+            step.lr_factor = contents.get("lr_factor", 1.0)
+        if step.lr_factor != 1:
+            logger.info("After earlier rollbacks, the learning rate is %.3g times what the flags say.", step.lr_factor)
         setting = config_values(step.config.loss) | config_values(step.config.data)
         setting["batches_per_epoch"] = batches_per_epoch
         if any(contents.get(name) != value for name, value in setting.items() if name not in MACHINE_FLAGS):
@@ -103,6 +106,24 @@ def fit_scales_to_clamp(step: TrainingStep, start: Start, average: RunningAverag
         average.scale_changes += map(dataclasses.asdict, changes)
     listed = ", ".join(map(str, changes[:6])) + (f" and {len(changes) - 6} more" if changes[6:] else "")
     return [Incident("scale-outside-clamp", "repair", f"moved without changing the model's outputs: {listed}")]
+
+
+def put_healthy_state_first(contents: dict[str, Any], healthy: Snapshot) -> None:
+    """For a save while the guard is in doubt. Readers get healthy weights; only a resumed run takes up the others."""
+    contents["in_doubt"] = {
+        "healthy_step": healthy.step,
+        "model": contents["model"],
+        "optimizer": contents["optimizer"],
+    }
+    contents.update(model=healthy.weights, optimizer=healthy.optimizer)
+
+
+def restore_snapshots(snapshots: Snapshots, start: Start, repaired: bool) -> None:
+    """Keep the loaded state for rollbacks, and go on from the one that was in doubt, unless scales have moved."""
+    in_doubt = start.contents.get("in_doubt") if start.resumes else None
+    snapshots.take(in_doubt["healthy_step"] if in_doubt else start.step)
+    if in_doubt and not repaired:
+        snapshots.load(in_doubt["model"], in_doubt["optimizer"])
 
 
 def restore_position(start: Start, batches_per_epoch: int) -> Position:

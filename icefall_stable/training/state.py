@@ -52,8 +52,8 @@ class Position:
             best.append("valid")
         return best
 
-    def start_next_epoch(self) -> None:
-        self.epoch, self.batch, self.epoch_totals, self.epoch_counts = self.epoch + 1, 0, Totals(), {}
+    def start_epoch(self, epoch: int) -> None:
+        self.epoch, self.batch, self.epoch_totals, self.epoch_counts = epoch, 0, Totals(), {}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Position":
@@ -103,10 +103,6 @@ class Snapshots:
         self.model, self.optimizer = model, optimizer
         self.states: deque[Snapshot] = deque(maxlen=2)
 
-    @property
-    def newest_step(self) -> int:
-        return self.states[-1].step
-
     def take(self, step: int) -> None:
         if len(self.states) == 2:
             self.states.popleft()
@@ -114,9 +110,15 @@ class Snapshots:
 
     def restore(self, before_step: int) -> int:
         """Go back to the newest state from before `before_step`, or else to the oldest. Returns its step."""
-        if len(self.states) == 2 and self.newest_step >= before_step:
+        snapshot = self.newest_before(before_step)
+        if snapshot is not self.states[-1]:
             self.states.pop()
-        snapshot = self.states[-1]
-        self.model.load_state_dict(snapshot.weights)
-        self.optimizer.load_state_dict(on_cpu(snapshot.optimizer))  # a copy, as the optimizer may adopt the tensors
+        self.load(snapshot.weights, snapshot.optimizer)
         return snapshot.step
+
+    def newest_before(self, step: int) -> Snapshot:
+        return self.states[-1] if self.states[-1].step < step else self.states[0]
+
+    def load(self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Any]) -> None:
+        self.model.load_state_dict(weights)
+        self.optimizer.load_state_dict(on_cpu(optimizer))  # a copy, as the optimizer may adopt the tensors

@@ -22,6 +22,10 @@ from icefall_stable.training.triage import Report, Triage
 from icefall_stable.training.weights import WeightCheck
 
 
+class RefusedBatch(UserError):
+    """`--t-less-than-s error` has met such an utterance. All ranks raise this together."""
+
+
 @dataclass(frozen=True)
 class StepResult:
     """The same on every rank."""
@@ -83,12 +87,14 @@ class TrainingStep:
 
         reports = self.ranks.gather(report)
         if error := next((report.user_error for report in reports if report.user_error), None):
-            raise UserError(error)
+            raise RefusedBatch(error)
         decision = self.guard.decide(reports)
         if decision.action is Action.APPLY:
             self.ranks.average_gradients(self.passes.parameters)
             self.optimizer.step()
-            self.loss_scale.update(min(report.loss_scale for report in reports))
+            # The scale that one outsized gradient needed would make thousands of ordinary ones underflow.
+            usual = [report for report in reports if all(one.kind != "gradient-spike" for one in report.incidents)]
+            self.loss_scale.update(min((report.loss_scale for report in usual), default=math.inf))
         self.passes.clear_gradients()
         return StepResult(decision, reports)
 

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain, islice, takewhile
 
 import torch
 
@@ -26,7 +27,7 @@ from icefall_stable.training.process import StopSignal
 from icefall_stable.training.ranks import RankLost, Ranks
 from icefall_stable.training.reporter import Reporter
 from icefall_stable.training.state import Snapshots
-from icefall_stable.training.step import StepResult, TrainingStep
+from icefall_stable.training.step import RefusedBatch, StepResult, TrainingStep
 from icefall_stable.training.triage import Report
 from icefall_stable.training.validation import validate
 from icefall_stable.training.weights import ScaleWatch
@@ -64,6 +65,7 @@ class Trainer:
         self.average = restore.restore_average(self.model, start) if ranks.is_leader else None
         self.repairs = restore.fit_scales_to_clamp(self.step, start, self.average)
         self.snapshots = Snapshots(self.model, self.step.optimizer)
+        restore.restore_snapshots(self.snapshots, start, repaired=bool(self.repairs))
         self.scale_watch = ScaleWatch(log_scales(self.model), config.optim.clamp)
         self.reporter = Reporter(config, self.position, self.loader.num_batches, active=ranks.is_leader)
         self.stop_signal = StopSignal()
@@ -76,10 +78,12 @@ class Trainer:
             try:
                 while self.position.epoch <= self.config.num_epochs and not self._out_of_steps():
                     self._train_epoch()
-            except RankLost:
-                self._save_after_losing_a_rank()
+            except Exception as error:
+                if isinstance(error, RankLost) or not isinstance(error, UserError | Interrupted):
+                    self._save_alone()
                 raise
             self._save_unsaved_steps()
+            self._stop_on(self.ranks.gather(self.stop_signal.number))
         logger.info("Done after %d steps. The checkpoints are in %s.", self.position.step, self.config.exp_dir)
 
     def diagnostics(self) -> str:
@@ -100,7 +104,6 @@ class Trainer:
         if self.ranks.is_leader:
             store_flags(self.config)
         self._watch_scales()
-        self.snapshots.take(self.position.step)
         if self.config.scan_memory or (self.config.scan_memory is None and self.device.type == "cuda"):
             preflight.scan_memory(self.step, map(self.examples, self.loader.largest_batches()))
 
@@ -126,9 +129,7 @@ class Trainer:
             result = self._train_on(self.examples(batch))
             self._follow(result.decision)
             self._keep_house(result)
-            if signal := max(report.signal for report in result.reports):
-                self._save_unsaved_steps()
-                raise Interrupted(signal, f"Stopped after step {position.step}. The same command continues the run.")
+            self._stop_on([report.signal for report in result.reports])
             if self._out_of_steps() and position.batch < self.loader.num_batches:
                 self.reporter.epoch("so far")
                 return
@@ -138,12 +139,22 @@ class Trainer:
         tokens = list(chain.from_iterable(examples.tokens))
         unknown = tokens.count(self.tokenizer.unk_id)
         report = Report(tokens=len(tokens), unknown_tokens=unknown, signal=self.stop_signal.number)
-        result = self.step.run(examples, self.position.step + 1, self.position.epoch, report)
+        try:
+            result = self.step.run(examples, self.position.step + 1, self.position.epoch, report)
+        except RefusedBatch as error:
+            self.reporter.incidents([Incident("t-less-than-s", "stop", str(error), step=self.position.step + 1)])
+            self._save_unsaved_steps()
+            raise
         self.position.advance(result.totals)
         self.position.count(result.counts())
         self.reporter.incidents(result.incidents)
         self.reporter.progress()
         return result
+
+    def _stop_on(self, signals: list[int]) -> None:
+        if number := max(signals):
+            self._save_unsaved_steps()
+            raise Interrupted(number, f"Stopped after step {self.position.step}. The same command continues the run.")
 
     def _follow(self, decision: Decision) -> None:
         if decision.action in (Action.APPLY, Action.SKIP):
@@ -155,6 +166,9 @@ class Trainer:
             self._lower_learning_rate(decision.reason, healthy_step)
             return
         self.reporter.incidents([Incident(decision.kind, "stop", decision.reason)])
+        if self.position.epoch_totals.utterances == 0:  # once the cause is mended, none of the epoch is missed
+            self.position.start_epoch(self.position.epoch)
+            self.saved_step = min(self.saved_step, self.position.step - 1)
         self._save_unsaved_steps()
         raise TrainingStopped(
             f"Training stopped at step {self.position.step}: {decision.reason}. The newest checkpoint in "
@@ -192,13 +206,16 @@ class Trainer:
             self._follow(self.step.guard.out_of_skips())
         self._ensure_sound_weights()
         best = position.note_losses(valid=self._validate())
-        position.start_next_epoch()
+        position.start_epoch(finished + 1)
         self._save(f"epoch-{finished}.pt", also_as=[f"best-{kind}-loss.pt" for kind in best])
 
     def _validate(self) -> float | None:
         if not self.data.dev_splits:
             return None
-        totals, incidents = validate(self.step, map(self.examples, self._dev_batches()))
+        # A scheduler's SIGKILL follows its SIGTERM too soon to wait for the end of a validation.
+        batches = takewhile(lambda _: not self.stop_signal.number, self._dev_batches())
+        totals, incidents = validate(self.step, map(self.examples, batches))
+        self._stop_on(self.ranks.gather(self.stop_signal.number))
         self.reporter.incidents(incidents)
         self.reporter.validation(totals)
         return totals.per_frame().get("loss")
@@ -229,9 +246,11 @@ class Trainer:
             self._ensure_sound_weights()
             self._save(f"checkpoint-{self.position.step}.pt", last_chance=True)
 
-    def _save_after_losing_a_rank(self) -> None:
-        if self.ranks.is_leader and self.position.step > self.saved_step and not self.step.weights_fault():
-            self._write(f"checkpoint-{self.position.step}.pt", [])
+    def _save_alone(self) -> None:
+        """After a crash, here or on another rank. A GPU that has failed gives no weights, and that error is no news."""
+        with suppress(RuntimeError):
+            if self.ranks.is_leader and self.position.step > self.saved_step and not self.step.weights_fault():
+                self._write(f"checkpoint-{self.position.step}.pt", [])
 
     def _save(self, name: str, also_as: list[str] | None = None, last_chance: bool = False) -> None:
         """A failed save is tried again at the next one. A run that keeps failing stops, as its work would be lost."""
@@ -245,9 +264,16 @@ class Trainer:
     def _write(self, name: str, also_as: list[str]) -> str | None:
         assert self.average is not None
         path = self.config.exp_dir / name
-        self.average.update(self.model, self.position.step)
+        unhealthy_steps = self.step.guard.unhealthy_steps
+        if not unhealthy_steps:
+            self.average.update(self.model, self.position.step)
         contents = restore.run_contents(self.step, self.position, self.average, self.loader.num_batches)
         contents.update(model_contents(self.model, self.tokenizer.to_bytes(), self.data.language))
+        if unhealthy_steps:
+            healthy = self.snapshots.newest_before(self.position.step - unhealthy_steps)
+            restore.put_healthy_state_first(contents, healthy)
+            detail = f"{name} has the weights of step {healthy.step}, as {unhealthy_steps} in a row were unhealthy"
+            self.reporter.incidents([Incident("unhealthy-at-save", "warn", detail)])
         try:
             save_checkpoint(path, contents, also_as, self.config.keep_last_k)
         except OSError as error:

@@ -1,8 +1,10 @@
 """One rank's gradient for one batch: find the utterances that spoil it, and use the rest."""
 
 import math
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median_low
 
 from icefall_stable.training.incidents import Incident, blame
@@ -31,7 +33,11 @@ class Report:
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error) or 'no message').splitlines()[0][:300]}"
+    """Its type, its first line, and the last three calls that led to it, leaving out those within torch."""
+    calls = [call for call in traceback.extract_tb(error.__traceback__) if "torch" not in Path(call.filename).parts]
+    place = " < ".join(f"{Path(call.filename).name}:{call.lineno}" for call in reversed(calls[-3:]))
+    message = (str(error) or "no message").splitlines()[0][:300]
+    return f"{type(error).__name__}: {message}" + (f" (at {place})" if place else "")
 
 
 def outliers(norms: Sequence[float | None], limit: float) -> list[int]:

@@ -50,6 +50,7 @@ def test_losses_and_optimizer_need_nothing_else_of_the_package():
         ("train --data-dir {data} --exp-dir {data}/prepared.json", "Choose another --exp-dir"),
         ("decode --data-dir {data}", "Train first"),
         ("replay {tmp}/gone.pt", "no dump"),
+        ("replay {tmp}/gone.pt --picture p.txt", "must end in .png"),
         ("compare-bounds checkpoint", "--checkpoint"),
         ("compare-bounds random --prune-ranges 3;5", "--prune-ranges"),
         ("compare-bounds train --arms best", "--arms"),

@@ -1,7 +1,8 @@
 import pytest
 
 from icefall_stable.experiments import step_benchmark
-from icefall_stable.experiments.step_benchmark import BenchmarkConfig, Timing, Workload, time_step
+from icefall_stable.experiments.step_benchmark import BenchmarkConfig, Timing, Workload, guard_costs, time_step
+from icefall_stable.training.weights import WeightCheck
 
 
 @pytest.mark.parametrize("layers", ["default", "plain"])
@@ -15,3 +16,11 @@ def test_the_benchmark_runs_whole_training_steps(monkeypatch, layers):
 def test_the_floor_comes_from_icefalls_arithmetic():
     timing = Timing("small", "default", step_seconds=0.31, product_gflops=100.0, peak_bytes=0)
     assert (timing.times_floor, timing.audio_per_second) == pytest.approx((2.0, 30 / 0.31))
+
+
+def test_the_guards_cost_comes_from_steps_with_and_without_it(monkeypatch):
+    monkeypatch.setitem(step_benchmark.WORKLOADS, "tiny", Workload(20, 2, 40, 3, 0.1))
+    checks = []
+    monkeypatch.setattr(WeightCheck, "fault", lambda self: checks.append(self))
+    costs = guard_costs(BenchmarkConfig(seconds=0.0), "tiny")
+    assert (len(costs), len(checks), len(set(checks))) == (3, 5, 1)

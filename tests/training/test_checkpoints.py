@@ -13,6 +13,7 @@ from icefall_stable.model.checkpoint import read_checkpoint, write_checkpoint
 from icefall_stable.training.incidents import read_incidents
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
+from tests.data.corpus import write_prepared
 from tests.training.runs import (
     after_each_step,
     assert_identical,
@@ -21,6 +22,7 @@ from tests.training.runs import (
     events,
     finish,
     flat_weights,
+    healthy_cuts,
     log_text,
     noise,
     run,
@@ -65,6 +67,27 @@ def test_a_stop_signal_saves_and_the_run_continues_exactly(tones, tmp_path, unbr
     assert (tmp_path / "checkpoint-6.pt").is_file()
     run(tones, tmp_path, **RUN)
     assert_identical(tmp_path / "epoch-2.pt", unbroken / "epoch-2.pt")
+
+
+@pytest.mark.parametrize("with_dev", [True, False])
+def test_a_signal_in_the_last_step_is_not_lost_and_does_not_wait_for_validation(tmp_path, with_dev):
+    data = write_prepared(
+        tmp_path / "data", {"train": healthy_cuts(2), **({"dev": healthy_cuts(2)} if with_dev else {})}
+    )
+    with pytest.raises(Interrupted):
+        run(data, tmp_path, adapt=after_each_step(lambda *_: os.kill(os.getpid(), signal.SIGTERM)))
+    assert "validation: loss" not in log_text(tmp_path)
+    assert events(run(data, tmp_path)) == [("restart", "resume", None)]
+    assert read_checkpoint(tmp_path / "epoch-1.pt")["batch_idx_train"] == 1
+
+
+def test_a_crash_outside_the_guards_reach_still_saves_the_finished_steps(tones, tmp_path, unbroken):
+    def adapt(trainer):
+        trainer.step.optimizer.register_step_pre_hook(lambda *_: None if trainer.position.step < 5 else 1 / 0)
+
+    with pytest.raises(ZeroDivisionError):
+        run(tones, tmp_path, adapt=adapt, **RUN)
+    assert [incident.step for incident in run(tones, tmp_path, **RUN)] == [5]
 
 
 def test_a_second_run_in_the_folder_is_refused_and_the_first_stops_cleanly(tones, tmp_path):
@@ -126,6 +149,25 @@ def test_start_epoch_goes_back_and_sets_later_files_aside(tones, tmp_path):
         run(tones, tmp_path, start_batch=77)
 
 
+def test_a_command_that_went_back_does_not_do_so_again(tones, tmp_path):
+    run(tones, tmp_path, num_epochs=3)
+    send = after_each_step(lambda trainer, _: trainer.position.step == 15 and os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(Interrupted):
+        run(tones, tmp_path, adapt=send, num_epochs=3, start_epoch=2)
+    incidents = run(tones, tmp_path, num_epochs=3, start_epoch=2)
+    assert [incident.step for incident in incidents if incident.kind == "restart"] == [7, 17]
+
+
+def test_init_from_is_not_ignored_in_a_folder_with_another_run(tones, tmp_path, unbroken):
+    for steps in (1, 2):
+        run(tones, tmp_path, init_from=unbroken / "epoch-1.pt", max_steps=steps)
+    with pytest.raises(UserError, match="already has a run, which did not start from"):
+        run(tones, tmp_path, init_from=unbroken / "epoch-2.pt")
+    write_checkpoint(tmp_path / "foreign.bin", {"scale": torch.tensor(1.0)})
+    with pytest.raises(UserError, match=r"foreign.bin: The checkpoint's model lacks"):
+        run(tones, tmp_path / "new", init_from=tmp_path / "foreign.bin")
+
+
 def test_only_the_last_k_batch_checkpoints_are_kept(tones, tmp_path):
     run(tones, tmp_path, save_every_n=1, keep_last_k=2, max_steps=5)
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4.pt", "checkpoint-5.pt"]
@@ -153,12 +195,11 @@ def test_fine_tuning_at_rate_zero_keeps_the_loaded_model_in_the_average(tones, t
                 "max_steps": 3,
                 "max_duration": 5.0,
                 "tensorboard": False,
-                "ctc_loss_scale": 0.0,
             }
         )
     )
     loaded, contents = read_checkpoint(unbroken / "epoch-2.pt"), read_checkpoint(tmp_path / "checkpoint-3.pt")
-    assert contents["warm_step"] == 0
+    assert (contents["warm_step"], contents["rnnt_type"], contents["ctc_head"]) == (0, "regular", False)
     assert torch.equal(flat_weights(contents["model_avg"]), flat_weights(loaded["model"]))
 
 

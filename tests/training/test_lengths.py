@@ -1,6 +1,7 @@
 import pytest
 
 from icefall_stable.errors import UserError
+from icefall_stable.training.incidents import read_incidents
 from icefall_stable.training.trainer import TrainingStopped
 from tests.data.corpus import write_prepared
 from tests.training.runs import (
@@ -44,7 +45,10 @@ def test_more_tokens_than_frames_follows_the_policy(tmp_path, policy, action, su
 
 def test_the_error_policy_names_the_cut(tmp_path):
     with pytest.raises(UserError, match="Cut fast has 40 tokens in 24 encoder frames"):
-        run(corpus_with(tmp_path, FAST), tmp_path, t_less_than_s="error")
+        run(corpus_with(tmp_path, FAST, healthy=40), tmp_path, t_less_than_s="error")
+    (stop,) = read_incidents(tmp_path)
+    assert (stop.kind, stop.action) == ("t-less-than-s", "stop")
+    assert (tmp_path / f"checkpoint-{stop.step - 1}.pt").is_file()
 
 
 def test_the_policy_judges_the_real_encoder_length(tmp_path):
@@ -103,3 +107,6 @@ def test_an_epoch_that_trains_on_nothing_stops_the_run(tmp_path):
     data = write_prepared(tmp_path / "data", {"train": [FAST]})
     with pytest.raises(TrainingStopped, match=r"1 for t-less-than-s.*--t-less-than-s keep"):
         run(data, tmp_path, num_epochs=5)
+    run(data, tmp_path, t_less_than_s="keep")
+    assert "Epoch 1 done: loss" in log_text(tmp_path)
+    assert_finite(tmp_path / "epoch-1.pt")

@@ -16,6 +16,7 @@ from tests.training.runs import (
     after_each_step,
     all_tensors,
     assert_finite,
+    assert_identical,
     corpus_with,
     events,
     flat_weights,
@@ -147,12 +148,38 @@ def test_divergence_that_only_the_loss_shows_is_rolled_back(tones, tmp_path):
     assert not any(incident.blamed for incident in incidents)
 
 
+def test_a_save_between_a_divergence_and_its_rollback_holds_healthy_weights(tones, tmp_path):
+    def spoil(trainer, _):
+        if trainer.position.step + 1 == 12:
+            trainer.model.simple_am_proj.weight.data *= -50
+
+    flags = {"num_epochs": 3, "snapshot_period": 5, "patience": 5, "adapt": after_each_step(spoil), "average_period": 5}
+    unbroken = run(tones, tmp_path / "unbroken", **flags)
+    assert [(one.kind, one.step) for one in unbroken if one.action != "limit"] == [
+        ("unhealthy-at-save", 14),
+        ("diverged", 17),
+    ]
+    for path in (tmp_path / "unbroken").glob("*.pt"):
+        assert all(read_checkpoint(path)[key]["simple_am_proj.weight"].std() < 0.5 for key in ("model", "model_avg"))
+    run(tones, tmp_path, max_steps=15, **flags)
+    run(tones, tmp_path, **flags)
+    assert_identical(tmp_path / "epoch-3.pt", tmp_path / "unbroken/epoch-3.pt")
+
+
+def test_a_spike_is_limited_in_the_second_step_and_just_after_a_rollback(tones, tmp_path):
+    faults = [Fault("huge-gradient", 2), Fault("weights-times-1e4", 4), Fault("huge-gradient", 5)]
+    assert [incident.action for incident in run(tones, tmp_path, faults)] == ["limit", "rollback", "limit"]
+
+
 def test_repeated_divergence_stops_with_a_diagnosis_and_a_usable_checkpoint(tones, tmp_path):
     faults = [Fault("weights-times-1e4", step) for step in (2, 3, 4)]
     with pytest.raises(TrainingStopped, match=rf"{WEIGHT} has an RMS of .* after 2 rollbacks"):
         run(tones, tmp_path, faults, max_rollbacks=2)
     assert [incident.action for incident in read_incidents(tmp_path)] == ["rollback", "rollback", "stop"]
     assert read_checkpoint(tmp_path / "checkpoint-4.pt")["model"][WEIGHT].abs().max() < 1
+    incidents = run(tones, tmp_path, [Fault("weights-times-1e4", 6)], max_rollbacks=2, initial_lr=0.001)
+    assert [incident.action for incident in incidents[3:] if incident.kind == "diverged"] == ["rollback"]
+    assert read_checkpoint(tmp_path / "epoch-1.pt")["scheduler"]["base_lrs"] == [0.0005]
 
 
 def test_when_every_batch_is_bad_the_run_stops_early_with_the_cause(tmp_path):
@@ -168,7 +195,7 @@ def test_an_exception_in_every_batch_stops_the_run_and_blames_nobody(tones, tmp_
     with pytest.raises(TrainingStopped, match="for exception"):
         run(tones, tmp_path, adapt=adapt, max_skips_in_a_row=2)
     assert not any(incident.blamed for incident in read_incidents(tmp_path))
-    assert "ZeroDivisionError" in log_text(tmp_path)
+    assert "ZeroDivisionError: division by zero (at test_numerics.py:" in log_text(tmp_path)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -177,6 +204,22 @@ def test_half_precision_trains_and_overflows_are_no_incident(tones, tmp_path, pr
     assert "24 utterances trained on" in log_text(tmp_path)
     if precision == "fp16":
         assert 1 <= read_checkpoint(tmp_path / "epoch-1.pt")["grad_scaler"]["scale"] < 2**16
+
+
+def test_one_large_gradient_does_not_lower_the_fp16_scale(tones, tmp_path):
+    scales = []
+
+    def adapt(trainer):
+        trainer.model.get_parameter(WEIGHT).register_hook(lambda g: g * (1e6 if trainer.position.step == 5 else 1))
+        trainer.model.simple_am_proj.register_full_backward_pre_hook(
+            lambda _, g: (g[0] * (50 if trainer.position.step == 5 else 1),)
+        )
+        after_each_step(lambda t, result: scales.append((t.step.loss_scale.value, result.reports[0].loss_scale)))(
+            trainer
+        )
+
+    assert [one.kind for one in run(tones, tmp_path, adapt=adapt, precision="fp16")] == ["gradient-spike"]
+    assert scales[4][0] == scales[5][0] > scales[5][1]
 
 
 def test_a_collapsing_fp16_scale_leads_to_a_rollback(tones, tmp_path):

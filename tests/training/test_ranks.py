@@ -30,17 +30,13 @@ def _loopback(monkeypatch):
 
 def test_faults_on_rank_one_only_with_two_torchrun_nodes(tones, tmp_path):
     faults = "nan-feature,unreadable,batch-out-of-memory,nan-gradient,exception,utterance-out-of-memory"
-    node = (*TORCHRUN, "--nnodes", 2, "--master_port", free_port(), "--node_rank")
-    # The nodes share no folder, as on machines without a common file system.
-    nodes = [
-        start_process(
-            *node, rank, *FAULTY, faults, "1,2,3,5,6,7", 1, *command_flags(tones, tmp_path / str(rank), num_epochs=2)
-        )
-        for rank in range(2)
-    ]
-    for process in nodes:
-        finish(process)
-    incidents = read_incidents(tmp_path / "0")
+    # The nodes share no folder, as on machines without a common file system, and the second epoch is a resumed run.
+    for epochs in (1, 2):
+        node = (*TORCHRUN, "--nnodes", 2, "--master_port", free_port(), "--node_rank")
+        flags = [command_flags(tones, tmp_path / str(rank), num_epochs=epochs) for rank in range(2)]
+        for process in [start_process(*node, n, *FAULTY, faults, "1,2,3,5,6,7", 1, *flags[n]) for n in range(2)]:
+            finish(process)
+    incidents = [incident for incident in read_incidents(tmp_path / "0") if incident.kind != "restart"]
     assert [(incident.step, incident.rank, incident.action) for incident in incidents] == [
         (step, 1, action)
         for step, action in zip((1, 2, 3, 5, 6, 7), ("drop", "drop", "split", "skip", "drop", "drop"), strict=True)

@@ -48,6 +48,7 @@ class TrainingComparison:
 
 def compare_in_training(config: TrainingComparison, flags: Mapping[str, Any]) -> str:
     """`flags` are the training flags of every run, as for `plan_run`."""
+    flags = {"rnnt_type": "regular", "context_size": 2, **flags}  # k2's and icefall's, whatever the corpus's size
     refuse_other_settings(config.out_dir, flags)
     first_seed, arms = flags.get("seed", TrainConfig.seed), config.parsed_arms()
     curves: dict[str, list[Curves]] = {arm: [] for arm in arms}
