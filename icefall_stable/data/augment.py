@@ -14,6 +14,7 @@ NOISE_PROBABILITY = 0.5
 NOISE_SNR_DB = (10.0, 20.0)
 # A longer or shorter vocal tract scales all frequencies, which on the mel scale moves the low bins least.
 _WARP_SHAPE = np.array([0.3, 0.8, 1.0, 1.0])
+_FEWEST_FRAMES_TO_STRETCH = 14  # half of this still gives an encoder frame
 
 
 def mix_noise(features: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndarray:
@@ -23,7 +24,7 @@ def mix_noise(features: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndar
 
 
 def change_voice(features: np.ndarray, config: DataConfig, generator: np.random.Generator) -> np.ndarray:
-    """(T, 80) as another speaker and microphone might give it: formants moved, and level and colour changed."""
+    """(T, 80) as another speaker and microphone might give it: other formants, tempo, level and colour."""
     bins = np.arange(features.shape[1])
 
     def smooth_curve(knots: np.ndarray) -> np.ndarray:
@@ -35,6 +36,8 @@ def change_voice(features: np.ndarray, config: DataConfig, generator: np.random.
         below = np.minimum(source.astype(int), bins[-2])
         share = (source - below).astype(np.float32)
         features = features[:, below] * (1 - share) + features[:, below + 1] * share
+    if config.tempo_change and len(features) >= _FEWEST_FRAMES_TO_STRETCH:
+        features = _resize(features, round(len(features) * (1 + config.tempo_change * generator.uniform(-1, 1))))
     if config.gain_db or config.equalizer_db:
         decibels = config.gain_db * generator.uniform(-1, 1) + config.equalizer_db * generator.uniform(-1, 1, 6)
         features = features + (smooth_curve(decibels) * math.log(10) / 10).astype(np.float32)

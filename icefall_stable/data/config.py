@@ -47,6 +47,7 @@ class DataConfig:
     )
     clean_steps: int = option(0, "the first steps, in which a model finds its alignments, are not augmented", minimum=0)
     voice_warp_bins: float = option(0.0, "bend the frequency axis by about this many bins", minimum=0, maximum=10)
+    tempo_change: float = option(0.0, "stretch or shorten each cut by up to this share", minimum=0, maximum=0.5)
     gain_db: float = option(0.0, "change each cut's level by up to this many decibels", minimum=0, maximum=40)
     equalizer_db: float = option(0.0, "colour each cut's spectrum by up to this many decibels", minimum=0, maximum=40)
 

@@ -40,3 +40,12 @@ def test_the_first_steps_are_left_clean(tones):
     same = list(map(torch.equal, features(clean), features(dataclasses.replace(clean, gain_db=6.0, clean_steps=5))))
     assert same == [True] * 5 + [False] * (len(same) - 5)
     assert len(same) > 5
+
+
+def test_the_tempo_changes_within_its_range_and_spares_the_shortest_cuts():
+    config, generator = DataConfig(tempo_change=0.2), np.random.default_rng(0)
+    ramp = np.linspace(0, 1, 100, dtype=np.float32)[:, None].repeat(80, axis=1)
+    changed = [change_voice(ramp, config, generator) for _ in range(300)]
+    assert (min(map(len, changed)), max(map(len, changed))) == (80, 120)
+    assert all(np.abs(one[:, 0] - np.linspace(0, 1, len(one))).max() < 0.01 for one in changed)
+    assert len(change_voice(ramp[:7], config, generator)) == 7
