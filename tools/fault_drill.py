@@ -14,6 +14,9 @@ from icefall_stable.errors import UserError
 from icefall_stable.experiments.fault_drill import DrillConfig, run_drill
 from icefall_stable.training.corpus_defaults import DEMO
 
+# The drill trains five times, and its two ranks share what would be one batch.
+SHORT_DEMO = {"num_epochs": 20, "suggested_avg": 2, "max_duration": 10.0, "warm_step": 200, "clean_steps": 600}
+
 
 def drill(args: argparse.Namespace) -> int:
     config, flags = config_from_flags(DrillConfig, args), train.training_flags(args)
@@ -23,7 +26,7 @@ def drill(args: argparse.Namespace) -> int:
     if "data_dir" not in flags:
         from icefall_stable.data.corpora.demo import prepare_demo
 
-        flags["data_dir"], recipe = config.work_dir / "data", DEMO | recipe
+        flags["data_dir"], recipe = config.work_dir / "data", DEMO | SHORT_DEMO | recipe
         prepare_demo(flags["data_dir"])
     report = run_drill(config, flags, recipe)
     print(report)

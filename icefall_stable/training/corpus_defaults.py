@@ -7,19 +7,32 @@ SMALL_CORPUS_SECONDS = 10 * _HOUR
 LARGE_CORPUS_SECONDS = 80 * _HOUR
 _SMALL_RUN_SECONDS = 45 * _HOUR  # what a run on a small corpus hears in all
 
+LIGHT_AUGMENTATION = {
+    "voice_warp_bins": 1.5,
+    "tempo_change": 0.0,
+    "gain_db": 3.0,
+    "equalizer_db": 3.0,
+    "spec_aug_freq_width": 12,
+    "spec_aug_time_width": 10,
+    "spec_aug_time_share": 0.1,
+}
 
-def corpus_defaults(recorded_seconds: float, epoch_seconds: float) -> dict[str, Any]:
-    """`recorded_seconds` is the training speech itself; `epoch_seconds` also counts its speed-perturbed copies."""
+
+def corpus_defaults(recorded_seconds: float, epoch_seconds: float, num_epochs: int | None = None) -> dict[str, Any]:
+    """`recorded_seconds` is the training speech itself; `epoch_seconds` also counts its speed-perturbed copies.
+
+    On a small corpus the schedule follows `num_epochs`, where that has been chosen.
+    """
     if recorded_seconds >= LARGE_CORPUS_SECONDS:
         return {"model_size": "stateless4", "max_duration": 200.0}
     if recorded_seconds >= SMALL_CORPUS_SECONDS:
         return {"model_size": "stateless5-M", "max_duration": 150.0, "warm_step": 1500, "num_epochs": 40}
-    return _small_corpus_defaults(epoch_seconds)
+    return _small_corpus_defaults(epoch_seconds, num_epochs)
 
 
-def _small_corpus_defaults(epoch_seconds: float) -> dict[str, Any]:
+def _small_corpus_defaults(epoch_seconds: float, num_epochs: int | None) -> dict[str, Any]:
     """Tuned on the dev speakers of AN4; docs/training.md has the reasons."""
-    num_epochs = min(60, max(10, round(_SMALL_RUN_SECONDS / max(epoch_seconds, 1))))
+    num_epochs = num_epochs or min(60, max(10, round(_SMALL_RUN_SECONDS / max(epoch_seconds, 1))))
     max_duration = 20.0
     steps = num_epochs * epoch_seconds / max_duration
     return {
@@ -35,20 +48,15 @@ def _small_corpus_defaults(epoch_seconds: float) -> dict[str, Any]:
         "max_duration": max_duration,
         "warm_step": min(200, int(steps / 10)),
         "lr_fade": 0.4,
-        "suggested_avg": max(1, num_epochs // 6),
+        "suggested_avg": max(1, round(num_epochs / 6)),
         "average_period": 10,
         "clean_steps": min(600, int(steps / 4)),
-        "voice_warp_bins": 1.5,
-        "gain_db": 3.0,
-        "equalizer_db": 3.0,
         "spec_aug_time_warp_factor": 0,
-        "spec_aug_freq_width": 12,
-        "spec_aug_time_width": 10,
-        "spec_aug_time_share": 0.1,
+        **LIGHT_AUGMENTATION,
         "num_workers": 0,
         "save_every_n": 1000,
         "keep_last_k": 3,
     }
 
 
-DEMO: dict[str, Any] = {"model_size": "tiny", "num_epochs": 20, "suggested_avg": 2}
+DEMO: dict[str, Any] = {"model_size": "tiny", "num_epochs": 36, **LIGHT_AUGMENTATION}

@@ -47,7 +47,7 @@ def plan_run(given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) 
 
     data = PreparedData(config_from_values(DataConfig, values))
     chosen = stored.keys() | given.keys()
-    defaults = corpus_defaults(data.original_train_seconds, data.train_seconds)
+    defaults = corpus_defaults(data.original_train_seconds, data.train_seconds, values.get("num_epochs"))
     if not resumes and values.get("init_from"):
         defaults |= _flags_for_fine_tuning(Path(values["init_from"]))
     values = {**_defaults_that_fit(defaults, values), **values}

@@ -23,6 +23,12 @@ def test_given_flags_beat_the_run_which_beats_the_recipe_which_beats_the_corpus(
     assert plan().max_steps is None
 
 
+def test_a_small_corpus_fits_its_schedule_to_the_chosen_epochs(plan):
+    short, long = plan(num_epochs=4), plan(num_epochs=400)
+    assert (short.suggested_avg, long.suggested_avg) == (1, 67)
+    assert short.loss.warm_step < plan().loss.warm_step < long.loss.warm_step
+
+
 def test_a_checkpoint_copied_alone_brings_its_flags(tones, tmp_path, plan):
     run(tones, tmp_path / "first", warm_step=7, prune_range=3)
     shutil.copy(tmp_path / "first/epoch-1.pt", tmp_path)
