@@ -7,16 +7,6 @@ SMALL_CORPUS_SECONDS = 10 * _HOUR
 LARGE_CORPUS_SECONDS = 80 * _HOUR
 _SMALL_RUN_SECONDS = 45 * _HOUR  # what a run on a small corpus hears in all
 
-LIGHT_AUGMENTATION = {
-    "voice_warp_bins": 1.5,
-    "tempo_change": 0.0,
-    "gain_db": 3.0,
-    "equalizer_db": 3.0,
-    "spec_aug_freq_width": 12,
-    "spec_aug_time_width": 10,
-    "spec_aug_time_share": 0.1,
-}
-
 
 def corpus_defaults(recorded_seconds: float, epoch_seconds: float, num_epochs: int | None = None) -> dict[str, Any]:
     """`recorded_seconds` is the training speech itself; `epoch_seconds` also counts its speed-perturbed copies.
@@ -51,12 +41,17 @@ def _small_corpus_defaults(epoch_seconds: float, num_epochs: int | None) -> dict
         "suggested_avg": max(1, round(num_epochs / 6)),
         "average_period": 10,
         "clean_steps": min(600, int(steps / 4)),
+        "voice_warp_bins": 1.5,
+        "gain_db": 3.0,
+        "equalizer_db": 3.0,
         "spec_aug_time_warp_factor": 0,
-        **LIGHT_AUGMENTATION,
+        "spec_aug_freq_width": 12,
+        "spec_aug_time_width": 10,
+        "spec_aug_time_share": 0.1,
         "num_workers": 0,
         "save_every_n": 1000,
         "keep_last_k": 3,
     }
 
 
-DEMO: dict[str, Any] = {"model_size": "tiny", "num_epochs": 36, **LIGHT_AUGMENTATION}
+DEMO: dict[str, Any] = {"model_size": "tiny", "num_epochs": 36}

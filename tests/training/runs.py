@@ -11,7 +11,6 @@ import torch
 from icefall_stable.experiments.faults import Injector
 from icefall_stable.model.checkpoint import read_checkpoint
 from icefall_stable.options import flag_name
-from icefall_stable.training.corpus_defaults import LIGHT_AUGMENTATION
 from icefall_stable.training.incidents import read_incidents
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
@@ -19,7 +18,6 @@ from tests.data.corpus import random_text, tone_features, write_prepared
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = {
-    **LIGHT_AUGMENTATION,
     **dict.fromkeys(("encoder_dim", "decoder_dim", "joiner_dim"), 32),
     "num_encoder_layers": 1,
     "dim_feedforward": 32,
