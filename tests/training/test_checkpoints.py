@@ -81,7 +81,7 @@ def test_a_signal_in_the_last_step_is_not_lost_and_does_not_wait_for_validation(
     assert read_checkpoint(tmp_path / "epoch-1.pt")["batch_idx_train"] == 1
 
 
-def test_a_crash_outside_the_guards_reach_still_saves_the_finished_steps(tones, tmp_path, unbroken):
+def test_a_crash_outside_the_guards_reach_still_saves_the_finished_steps(tones, tmp_path):
     def adapt(trainer):
         trainer.step.optimizer.register_step_pre_hook(lambda *_: None if trainer.position.step < 5 else 1 / 0)
 

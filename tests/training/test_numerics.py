@@ -208,15 +208,13 @@ def test_half_precision_trains_and_overflows_are_no_incident(tones, tmp_path, pr
 
 def test_one_large_gradient_does_not_lower_the_fp16_scale(tones, tmp_path):
     scales = []
+    watch = after_each_step(lambda t, result: scales.append((t.step.loss_scale.value, result.reports[0].loss_scale)))
 
     def adapt(trainer):
-        trainer.model.get_parameter(WEIGHT).register_hook(lambda g: g * (1e6 if trainer.position.step == 5 else 1))
         trainer.model.simple_am_proj.register_full_backward_pre_hook(
-            lambda _, g: (g[0] * (50 if trainer.position.step == 5 else 1),)
+            lambda _, g: (g[0] * (200 if trainer.position.step == 5 else 1),)
         )
-        after_each_step(lambda t, result: scales.append((t.step.loss_scale.value, result.reports[0].loss_scale)))(
-            trainer
-        )
+        watch(trainer)
 
     assert [one.kind for one in run(tones, tmp_path, adapt=adapt, precision="fp16")] == ["gradient-spike"]
     assert scales[4][0] == scales[5][0] > scales[5][1]
