@@ -11,7 +11,7 @@ from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-native = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent / "icefall_stable" / "losses" / "build.py")))
+native = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent / "icefall_stable" / "native" / "build.py")))
 
 
 class BuildLibraries(build_ext):

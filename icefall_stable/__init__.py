@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from icefall_stable.decoding.transcriber import Transcriber
+    from icefall_stable.checkpoint.contents import load_model
+    from icefall_stable.decoding.transcribe.transcriber import Transcriber
     from icefall_stable.losses import patch_k2, unpatch_k2
-    from icefall_stable.model.checkpoint import load_model
 
 __version__ = "0.1.0"
 __all__ = ["Transcriber", "load_model", "patch_k2", "unpatch_k2"]
 
 # Imported on first use, so that `import icefall_stable.losses` needs nothing but torch.
 _HOMES = {
-    "Transcriber": "icefall_stable.decoding.transcriber",
-    "load_model": "icefall_stable.model.checkpoint",
+    "Transcriber": "icefall_stable.decoding.transcribe.transcriber",
+    "load_model": "icefall_stable.checkpoint.contents",
     "patch_k2": "icefall_stable.losses",
     "unpatch_k2": "icefall_stable.losses",
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Build fast_rnnt, the k2 authors' stand-alone transducer loss, as a peer for tools/benchmark_loss.py.
+"""Build fast_rnnt, the k2 authors' stand-alone transducer loss, as a peer for benchmarks/loss.py.
 
 Its own build fetches pybind11 from GitHub. This one needs only its source package and torch's headers, and includes
 the CUDA part when torch has CUDA. Put the output folder on PYTHONPATH.

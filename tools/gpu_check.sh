@@ -63,7 +63,7 @@ not_run() {
 
 step build 90 "$python" -c '
 from concurrent.futures import ThreadPoolExecutor
-from icefall_stable.losses import build
+from icefall_stable.native import build
 jobs = [("losses", build.CUDA), *((part, level) for part in build.parts() for level in build.vector_levels())]
 with ThreadPoolExecutor() as pool:
     list(pool.map(lambda job: build.build_library(*job), jobs))'
@@ -83,7 +83,7 @@ for tool in memcheck racecheck synccheck; do
     fi
 done
 
-step benchmark 50 "$python" tools/benchmark_loss.py --device cuda --json "$out_dir/benchmark.json"
+step benchmark 50 "$python" benchmarks/loss.py --device cuda --json "$out_dir/benchmark.json"
 cat "$out_dir/benchmark.log"
 
 if "$python" -c 'import lhotse, rich, sentencepiece, tensorboard' 2>/dev/null; then

@@ -24,6 +24,6 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
         fail "$python is missing or older than 3.10. Name another with PYTHON=python3.11."
     "$python" -m venv .venv || fail "$python cannot create an environment. On Debian or Ubuntu, install python3-venv."
 fi
-install_once --requirement requirements.txt 'setuptools>=70.1'
+install_once --requirement requirements.txt 'setuptools>=77'
 if [[ -n ${1:-} ]]; then install_once --editable ".[$1]"; fi
 .venv/bin/python setup.py --quiet build_ext --inplace

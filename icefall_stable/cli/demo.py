@@ -6,11 +6,11 @@ The speech is synthetic, so the result shows that the installation works, and sa
 import argparse
 from pathlib import Path
 
+from icefall_stable.checkpoint.averaging import CheckpointChoice
 from icefall_stable.cli import train as training
 from icefall_stable.data.config import DataConfig
 from icefall_stable.decoding.decode import DecodeConfig, decode
-from icefall_stable.decoding.search_config import SearchConfig
-from icefall_stable.model.averaging import CheckpointChoice
+from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.training.corpus_defaults import DEMO
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run

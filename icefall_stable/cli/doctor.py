@@ -11,7 +11,8 @@ import torch
 
 from icefall_stable import __version__
 from icefall_stable.console import format_table
-from icefall_stable.losses import backends, build, library
+from icefall_stable.losses import backends
+from icefall_stable.native import build, library
 
 PACKAGES = ("torch", "lhotse", "k2", "numpy", "sentencepiece", "soundfile", "onnx", "onnxruntime", "espeakng-loader")
 

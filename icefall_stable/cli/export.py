@@ -2,9 +2,9 @@
 
 import argparse
 
+from icefall_stable.checkpoint.trained import bpe_model_beside
 from icefall_stable.cli.flags import add_flags, config_from_flags
-from icefall_stable.decoding.export import ExportConfig, export
-from icefall_stable.decoding.trained import bpe_model_beside
+from icefall_stable.export.export import ExportConfig, export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from icefall_stable.checkpoint.contents import read_checkpoint, tokenizer_entry, write_checkpoint
+from icefall_stable.checkpoint.health import HealthReport, check_health, repair
 from icefall_stable.console import format_table
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
-from icefall_stable.model.checkpoint import read_checkpoint, tokenizer_entry, write_checkpoint
-from icefall_stable.model.health import HealthReport, check_health, repair
 
 _NAMES_SHOWN = 6
 

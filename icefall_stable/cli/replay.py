@@ -5,10 +5,10 @@ import dataclasses
 from pathlib import Path
 
 from icefall_stable.errors import UserError
-from icefall_stable.training.dumps import Dump, read_dump
-from icefall_stable.training.objective import Objective
+from icefall_stable.training.diagnose.dumps import Dump, read_dump
+from icefall_stable.training.diagnose.replay import Finding, replay
 from icefall_stable.training.process import check_device_can_run, choose_device
-from icefall_stable.training.replay import Finding, replay
+from icefall_stable.training.step.objective import Objective
 
 _DOES_NOT_RECUR = (
     "The fault does not recur: losses and gradients are finite and of the usual size. If training ran on another "
@@ -59,7 +59,7 @@ def _print_finding(finding: Finding, dump: Dump) -> None:
 
 
 def _draw(dump: Dump, objective: Objective, findings: list[Finding], path: Path) -> None:
-    from icefall_stable.training.pictures import draw_utterances
+    from icefall_stable.training.diagnose.pictures import draw_utterances
 
     named = [cut_id for source in (findings, dump.incidents) for item in source for cut_id in item.cut_ids]
     if cut_ids := list(dict.fromkeys(named)) or dump.examples.cut_ids:

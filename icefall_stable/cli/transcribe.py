@@ -9,23 +9,23 @@ import re
 import sys
 from pathlib import Path
 
-from icefall_stable.cli.flags import add_flags, config_from_flags
-from icefall_stable.console import track
-from icefall_stable.decoding.search_config import METHODS, SearchConfig
-from icefall_stable.decoding.segments import FRAMES_PER_SECOND, SegmentConfig
-from icefall_stable.decoding.trained import (
+from icefall_stable.checkpoint.averaging import CheckpointChoice
+from icefall_stable.checkpoint.trained import (
     BPE_MODEL_HELP,
     CHECKPOINT_HELP,
     DEVICE_HELP,
     bpe_model_beside,
     choose_source,
 )
-from icefall_stable.decoding.transcriber import Transcriber
-from icefall_stable.decoding.transcript import Failure, Transcript
+from icefall_stable.cli.flags import add_flags, config_from_flags
+from icefall_stable.console import track
+from icefall_stable.decoding.search.config import METHODS, SearchConfig
+from icefall_stable.decoding.segments import FRAMES_PER_SECOND, SegmentConfig
+from icefall_stable.decoding.transcribe.transcriber import Transcriber
+from icefall_stable.decoding.transcribe.transcript import Failure, Transcript
 from icefall_stable.errors import UserError
 from icefall_stable.files import write_text
-from icefall_stable.model.averaging import CheckpointChoice
-from icefall_stable.model.config import MIN_FEATURE_FRAMES
+from icefall_stable.model.conformer.config import MIN_FEATURE_FRAMES
 
 logger = logging.getLogger(__name__)
 

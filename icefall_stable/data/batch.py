@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from icefall_stable.data.features import FEATURE_DIM, PADDING_VALUE
+from icefall_stable.features.fbank import FEATURE_DIM, PADDING_VALUE
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import lilcom
 import numpy as np
 
 from icefall_stable.data.audio import SAMPLE_RATE, change_speed, read_audio
-from icefall_stable.data.features import FEATURE_DIM, FRAME_SHIFT, compute_fbank, count_frames
+from icefall_stable.features.fbank import FEATURE_DIM, FRAME_SHIFT, compute_fbank, count_frames
 
 Cut = dict[str, Any]
 

@@ -1,1 +1,1 @@
-"""Searches, scoring, transcription and export."""
+"""Searches, scoring and transcription."""

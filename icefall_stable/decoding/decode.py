@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from icefall_stable.checkpoint.averaging import CheckpointChoice
+from icefall_stable.checkpoint.trained import CHECKPOINT_HELP, DEVICE_HELP, TrainedModel, choose_source, load_trained
 from icefall_stable.console import log_to_file, track
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.records import printable
@@ -16,11 +18,9 @@ from icefall_stable.data.text import normalize_text
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.reports import write_reports
 from icefall_stable.decoding.scoring import Result, Score, score_results
-from icefall_stable.decoding.search_config import SearchConfig
+from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.decoding.segments import FRAMES_PER_SECOND, SegmentConfig, split_at_pauses
-from icefall_stable.decoding.trained import CHECKPOINT_HELP, DEVICE_HELP, TrainedModel, choose_source, load_trained
 from icefall_stable.errors import UserError
-from icefall_stable.model.averaging import CheckpointChoice
 from icefall_stable.options import flag_name, option
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from icefall_stable.decoding.search import Searcher
-from icefall_stable.decoding.search_config import Hypothesis, SearchConfig
+from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
+from icefall_stable.decoding.search.searcher import Searcher
 from icefall_stable.decoding.segments import FRAMES_PER_SECOND, loudness
-from icefall_stable.model.config import encoder_frames
+from icefall_stable.model.conformer.config import encoder_frames
 from icefall_stable.model.transducer import Transducer
 
 NOT_FINITE = "the model's output is not finite; `icefall-stable inspect` checks its weights"

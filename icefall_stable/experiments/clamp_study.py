@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from icefall_stable.checkpoint.averaging import epoch_checkpoints
+from icefall_stable.checkpoint.contents import model_weights, read_checkpoint, write_checkpoint
 from icefall_stable.experiments.results import Row, compare_over_seeds, write_results
 from icefall_stable.experiments.runs import refuse_other_settings, score_run, train_or_resume
-from icefall_stable.model.averaging import epoch_checkpoints
-from icefall_stable.model.checkpoint import model_weights, read_checkpoint, write_checkpoint
 from icefall_stable.model.scales import DECODER_SCALES, PROJECTION_SCALES
 from icefall_stable.options import check_options, option
 from icefall_stable.training.config import TrainConfig
@@ -101,7 +101,7 @@ def _ending(name: str, history: dict[int, dict[str, float]], wer: float) -> Row:
 def _plot(
     histories: Mapping[str, dict[int, dict[str, float]]], wers: Mapping[str, float], seed: int, path: Path
 ) -> None:
-    from icefall_stable.training.pictures import new_figure, save_figure
+    from icefall_stable.training.diagnose.pictures import new_figure, save_figure
 
     figure, (panels,) = new_figure(1, 2, height=4.5)
     for axes, kind in zip(panels, (f"seed-{seed}", "high-rate"), strict=True):

@@ -9,20 +9,20 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+from icefall_stable.checkpoint.averaging import batch_checkpoints, epoch_checkpoints
+from icefall_stable.checkpoint.contents import model_weights, read_checkpoint
 from icefall_stable.console import format_table
 from icefall_stable.data.loader import TrainLoader
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
 from icefall_stable.experiments.faults import FAULTS, Fault, Injector
 from icefall_stable.experiments.runs import free_port, refuse_other_settings, score_run
-from icefall_stable.model.averaging import batch_checkpoints, epoch_checkpoints
-from icefall_stable.model.checkpoint import model_weights, read_checkpoint
 from icefall_stable.options import check_options, option
 from icefall_stable.training.config import TrainConfig
-from icefall_stable.training.incidents import Incident, read_incidents
+from icefall_stable.training.guard.incidents import Incident, read_incidents
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
-from icefall_stable.training.ranks import RankLost
+from icefall_stable.training.step.ranks import RankLost
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from icefall_stable.data.batch import Batch, Rejected
 from icefall_stable.data.loader import TrainLoader
-from icefall_stable.training.objective import Examples, Objective, UtteranceLosses
+from icefall_stable.training.step.objective import Examples, Objective, UtteranceLosses
 from icefall_stable.training.trainer import Trainer
 
 

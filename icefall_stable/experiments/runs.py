@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from icefall_stable.checkpoint.averaging import CheckpointChoice
 from icefall_stable.data.config import DataConfig
 from icefall_stable.decoding.decode import DecodeConfig, decode
 from icefall_stable.decoding.scoring import Score
-from icefall_stable.decoding.search_config import SearchConfig
+from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.errors import UserError
 from icefall_stable.files import write_json
-from icefall_stable.model.averaging import CheckpointChoice
 from icefall_stable.options import flag_name
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.launch import Adapter, train

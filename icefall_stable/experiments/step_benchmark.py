@@ -14,15 +14,15 @@ import torch
 
 from icefall_stable.data.batch import Batch
 from icefall_stable.errors import UserError
-from icefall_stable.model.config import MODEL_SIZES, ModelConfig
-from icefall_stable.model.layers import plain_layers
+from icefall_stable.model.conformer.config import MODEL_SIZES, ModelConfig
+from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.speed import compile_layers, tune_process
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
 from icefall_stable.training.config import OptimConfig, TrainConfig
-from icefall_stable.training.guard import GuardConfig
-from icefall_stable.training.objective import AUTOCAST_TYPES, Examples
-from icefall_stable.training.step import TrainingStep
+from icefall_stable.training.guard.decisions import GuardConfig
+from icefall_stable.training.step.objective import AUTOCAST_TYPES, Examples
+from icefall_stable.training.training_step import TrainingStep
 
 _FRAMES_PER_SECOND = 100
 _PRODUCT_SIZE = 2048

@@ -9,10 +9,10 @@ from contextvars import ContextVar
 
 import torch
 
-from icefall_stable.losses import build, library
 from icefall_stable.losses.kernels.k2_recursion import K2Kernels
 from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.losses.kernels.reference import Kernels
+from icefall_stable.native import build, library
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The Conformer transducer, its checkpoints and their averaging."""
+"""The transducer, the encoder interface, and a folder for each family of models."""

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import torch
 
 from icefall_stable.errors import UserError
-from icefall_stable.losses.library import load_library
 from icefall_stable.model.transducer import Transducer
+from icefall_stable.native.library import load_library
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icefall_stable.model.config import ModelConfig
-from icefall_stable.model.conformer import Conformer
-from icefall_stable.model.layers import ScaledDepthwiseConv, ScaledEmbedding, ScaledLinear
+from icefall_stable.model.conformer.config import ModelConfig
+from icefall_stable.model.conformer.encoder import Conformer
+from icefall_stable.model.conformer.layers import ScaledDepthwiseConv, ScaledEmbedding, ScaledLinear
 
 
 class Decoder(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from icefall_stable.losses.library import Library, load_library
+from icefall_stable.native.library import Library, load_library
 
 
 class Eve(Optimizer):

@@ -7,10 +7,10 @@ from typing import Any
 
 from icefall_stable.data.config import DataConfig
 from icefall_stable.errors import UserError
-from icefall_stable.model.config import MODEL_SIZES, ModelConfig
+from icefall_stable.model.conformer.config import MODEL_SIZES, ModelConfig
 from icefall_stable.options import check_options, flag_name, option
-from icefall_stable.training.guard import GuardConfig
-from icefall_stable.training.objective import LossConfig
+from icefall_stable.training.guard.decisions import GuardConfig
+from icefall_stable.training.step.objective import LossConfig
 
 # Flags that say where and how the data is read, without changing what is computed.
 MACHINE_FLAGS = ("exp_dir", "data_dir", "manifest_dir", "bpe_model", "init_from", "num_workers")

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from icefall_stable.checkpoint.averaging import batch_checkpoints, epoch_checkpoints
+from icefall_stable.checkpoint.contents import DamagedCheckpoint, model_config, read_checkpoint
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
 from icefall_stable.files import write_json
-from icefall_stable.model.averaging import batch_checkpoints, epoch_checkpoints
-from icefall_stable.model.checkpoint import DamagedCheckpoint, model_config, read_checkpoint
-from icefall_stable.model.config import MODEL_SIZES
+from icefall_stable.model.conformer.config import MODEL_SIZES
 from icefall_stable.options import config_from_values, config_values, flag_name
 from icefall_stable.training.config import MACHINE_FLAGS, SHAPE_FLAGS, TrainConfig
 from icefall_stable.training.corpus_defaults import corpus_defaults

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from icefall_stable.console import format_table
-from icefall_stable.training.objective import Examples
-from icefall_stable.training.passes import Pass, preserved_random_state
-from icefall_stable.training.step import TrainingStep
-from icefall_stable.training.tracing import traced
+from icefall_stable.training.diagnose.tracing import traced
+from icefall_stable.training.step.objective import Examples
+from icefall_stable.training.step.passes import Pass, preserved_random_state
+from icefall_stable.training.training_step import TrainingStep
 
 logger = logging.getLogger(__name__)
 

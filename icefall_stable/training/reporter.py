@@ -10,9 +10,9 @@ from typing import Any
 
 from icefall_stable.console import progress_bar
 from icefall_stable.training.config import TrainConfig
-from icefall_stable.training.incidents import Incident, append_incident, open_incident_file
-from icefall_stable.training.metrics import Totals
-from icefall_stable.training.state import Position
+from icefall_stable.training.guard.incidents import Incident, append_incident, open_incident_file
+from icefall_stable.training.state.position import Position
+from icefall_stable.training.step.metrics import Totals
 
 logger = logging.getLogger(__name__)
 

@@ -8,29 +8,30 @@ from itertools import chain, islice, takewhile
 import torch
 
 from icefall_stable import losses
+from icefall_stable.checkpoint.contents import model_contents
 from icefall_stable.data.batch import Batch
 from icefall_stable.data.loader import TrainLoader, eval_batches
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import Interrupted, UserError
-from icefall_stable.model.checkpoint import model_contents
 from icefall_stable.model.scales import log_scales
 from icefall_stable.model.speed import compile_layers
-from icefall_stable.training import preflight, restore
-from icefall_stable.training.checkpoints import Start, clear_the_way, save_checkpoint
+from icefall_stable.training import preflight
 from icefall_stable.training.config import TrainConfig
-from icefall_stable.training.dumps import DumpWriter
-from icefall_stable.training.guard import Action, Decision
-from icefall_stable.training.incidents import Incident
-from icefall_stable.training.objective import Examples
+from icefall_stable.training.diagnose.dumps import DumpWriter
+from icefall_stable.training.guard.decisions import Action, Decision
+from icefall_stable.training.guard.incidents import Incident
+from icefall_stable.training.guard.triage import Report
+from icefall_stable.training.guard.weights import ScaleWatch
 from icefall_stable.training.plan import store_flags
 from icefall_stable.training.process import StopSignal
-from icefall_stable.training.ranks import RankLost, Ranks
 from icefall_stable.training.reporter import Reporter
-from icefall_stable.training.state import Snapshots
-from icefall_stable.training.step import RefusedBatch, StepResult, TrainingStep
-from icefall_stable.training.triage import Report
+from icefall_stable.training.state import restore
+from icefall_stable.training.state.position import Snapshots
+from icefall_stable.training.state.start import Start, clear_the_way, save_checkpoint
+from icefall_stable.training.step.objective import Examples
+from icefall_stable.training.step.ranks import RankLost, Ranks
+from icefall_stable.training.training_step import RefusedBatch, StepResult, TrainingStep
 from icefall_stable.training.validation import validate
-from icefall_stable.training.weights import ScaleWatch
 
 logger = logging.getLogger(__name__)
 

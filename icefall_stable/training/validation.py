@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import torch
 
-from icefall_stable.training.incidents import Incident, blame
-from icefall_stable.training.metrics import Totals
-from icefall_stable.training.objective import Examples
-from icefall_stable.training.step import TrainingStep
-from icefall_stable.training.triage import describe_error
+from icefall_stable.training.guard.incidents import Incident, blame
+from icefall_stable.training.guard.triage import describe_error
+from icefall_stable.training.step.metrics import Totals
+from icefall_stable.training.step.objective import Examples
+from icefall_stable.training.training_step import TrainingStep
 
 
 def validate(step: TrainingStep, batches: Iterable[Examples]) -> tuple[Totals, list[Incident]]:

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.cli.main import COMMANDS, main
-from icefall_stable.model.checkpoint import read_checkpoint
 from tests.training.runs import ROOT, command_flags
 
 HELP_FOR_ALL = """

@@ -13,8 +13,8 @@ from icefall_stable.data.audio import (
     resample_blocks,
     stream_audio,
 )
-from icefall_stable.data.features import compute_fbank
 from icefall_stable.data.preparation.truncation import is_cut_short
+from icefall_stable.features.fbank import compute_fbank
 from tests.data.corpus import write_audio
 
 

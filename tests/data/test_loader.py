@@ -13,13 +13,13 @@ import torch
 
 from icefall_stable.data.augment import _resize, mix_noise, spec_augment
 from icefall_stable.data.config import DataConfig
-from icefall_stable.data.features import PADDING_VALUE
 from icefall_stable.data.loader import TrainLoader, eval_batches
 from icefall_stable.data.manifest import CutIndex, read_jsonl, write_jsonl
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.sampling import plan_batches
 from icefall_stable.data.workers import parallel_map
 from icefall_stable.errors import UserError
+from icefall_stable.features.fbank import PADDING_VALUE
 from tests.data.corpus import load_split, make_prepared, write_prepared
 
 

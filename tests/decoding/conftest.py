@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from icefall_stable.checkpoint.contents import model_contents, write_checkpoint
 from icefall_stable.data.audio import read_audio
-from icefall_stable.data.features import compute_fbank
-from icefall_stable.model.checkpoint import model_contents, write_checkpoint
+from icefall_stable.features.fbank import compute_fbank
 from tests.data.corpus import WORDS, tone_audio, word_tokenizer
 from tests.decoding.helpers import small_model, some_text
 

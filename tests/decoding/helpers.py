@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from icefall_stable.model.config import ModelConfig
+from icefall_stable.model.conformer.config import ModelConfig
 from icefall_stable.model.transducer import Transducer
 from tests.data.corpus import WORDS
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from icefall_stable import Transcriber
+from icefall_stable.checkpoint.contents import model_contents, read_checkpoint, write_checkpoint
 from icefall_stable.cli.main import main
-from icefall_stable.decoding.export import ExportConfig, export
 from icefall_stable.errors import UserError
-from icefall_stable.model.checkpoint import model_contents, read_checkpoint, write_checkpoint
+from icefall_stable.export.export import ExportConfig, export
 from tests.data.corpus import tone_audio, word_tokenizer
 from tests.decoding.helpers import sherpa_texts, small_model, some_text
 
@@ -85,7 +85,7 @@ def test_other_shapes_of_model(tmp_path, sizes):
 
 
 def test_a_graph_that_holds_only_at_the_traced_length_is_refused(tone_checkpoint, tmp_path, monkeypatch):
-    from icefall_stable.decoding.onnx_graphs import _Encoder
+    from icefall_stable.export.onnx_graphs import _Encoder
 
     forward = _Encoder.forward
     monkeypatch.setattr(_Encoder, "forward", lambda self, x, x_lens: forward(self, x + int(x.size(1)) / 100, x_lens))

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from icefall_stable import Transcriber
-from icefall_stable.data.features import compute_fbank
-from icefall_stable.decoding.export import ExportConfig, export
+from icefall_stable.checkpoint.contents import model_contents, read_checkpoint, write_checkpoint
+from icefall_stable.checkpoint.trained import load_trained
 from icefall_stable.decoding.recognizer import Recognizer
 from icefall_stable.decoding.scoring import Result, score_results
-from icefall_stable.decoding.search import Searcher
-from icefall_stable.decoding.search_config import SearchConfig
-from icefall_stable.decoding.trained import load_trained
-from icefall_stable.model.checkpoint import model_contents, read_checkpoint, write_checkpoint
+from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.decoding.search.searcher import Searcher
+from icefall_stable.export.export import ExportConfig, export
+from icefall_stable.features.fbank import compute_fbank
 from icefall_stable.model.transducer import Transducer
 from tests.decoding.helpers import sherpa_texts
 

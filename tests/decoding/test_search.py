@@ -4,12 +4,12 @@ import math
 import pytest
 import torch
 
-from icefall_stable.decoding import search
 from icefall_stable.decoding.recognizer import Recognizer
-from icefall_stable.decoding.search import Searcher
-from icefall_stable.decoding.search_config import METHODS, SearchConfig
+from icefall_stable.decoding.search import searcher as search
+from icefall_stable.decoding.search.config import METHODS, SearchConfig
+from icefall_stable.decoding.search.searcher import Searcher
 from icefall_stable.errors import UserError
-from icefall_stable.losses.library import open_library, usable_levels
+from icefall_stable.native.library import open_library, usable_levels
 from tests.decoding import textbook
 from tests.decoding.helpers import small_model
 

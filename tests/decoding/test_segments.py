@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from icefall_stable.data.features import compute_fbank
-from icefall_stable.decoding.recordings import stream_features
 from icefall_stable.decoding.segments import SegmentConfig, split_at_pauses
+from icefall_stable.decoding.transcribe.recordings import stream_features
+from icefall_stable.features.fbank import compute_fbank
 
 
 def features_of(*parts):

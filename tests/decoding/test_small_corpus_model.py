@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from icefall_stable import Transcriber, load_model
+from icefall_stable.checkpoint.contents import model_contents, read_checkpoint, write_checkpoint
 from icefall_stable.cli.main import main
-from icefall_stable.data.features import compute_fbank
-from icefall_stable.decoding.export import ExportConfig, export
-from icefall_stable.decoding.search_config import METHODS
-from icefall_stable.model.checkpoint import model_contents, read_checkpoint, write_checkpoint
+from icefall_stable.decoding.search.config import METHODS
+from icefall_stable.export.export import ExportConfig, export
+from icefall_stable.features.fbank import compute_fbank
 from tests.data.corpus import tone_audio, word_tokenizer, write_prepared
 from tests.decoding.helpers import sherpa_texts, some_text
 

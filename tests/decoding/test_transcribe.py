@@ -10,9 +10,9 @@ import torch
 
 from icefall_stable import Transcriber
 from icefall_stable.cli.main import main
-from icefall_stable.decoding import transcriber as transcriber_module
-from icefall_stable.decoding.search_config import Hypothesis
-from icefall_stable.decoding.transcript import Transcript, Word, timed_words
+from icefall_stable.decoding.search.config import Hypothesis
+from icefall_stable.decoding.transcribe import transcriber as transcriber_module
+from icefall_stable.decoding.transcribe.transcript import Transcript, Word, timed_words
 from icefall_stable.errors import UserError
 from tests.data.corpus import tone_audio, write_audio
 from tests.decoding.helpers import some_text

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from icefall_stable import losses
+from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.cli.main import main
 from icefall_stable.experiments.bounds.bands import SimpleLattices
 from icefall_stable.experiments.results import compare_over_seeds
 from icefall_stable.experiments.runs import read_curves
-from icefall_stable.model.checkpoint import read_checkpoint
-from icefall_stable.training.objective import LossConfig
+from icefall_stable.training.step.objective import LossConfig
 from tests.training.runs import assert_identical, command_flags, run
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from icefall_stable import losses
-from icefall_stable.losses import build, library
 from icefall_stable.losses.kernels.k2_recursion import K2Kernels
 from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.losses.kernels.reference import Kernels
+from icefall_stable.native import build, library
 
 EMULATION_FLAGS = [f"-I{Path(__file__).parent / 'emulation'}", "-U_FORTIFY_SOURCE", "-fno-openmp", "-x", "c++"]
 # A folder with cpu.so and cuda.so, to test in place of the usual builds.

@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from icefall_stable.losses import build, library
 from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.losses.kernels.reference import Kernels
+from icefall_stable.native import build, library
 from tests.losses.conftest import ASCENDING, DESCENDING, SHUFFLED, OnDevice, require
 from tests.losses.oracle import assert_close, every_kernel, make_problem
 

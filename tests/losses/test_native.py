@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from icefall_stable.losses import build, library
 from icefall_stable.losses.kernels.native import NativeKernels
+from icefall_stable.native import build, library
 from tests.losses.conftest import EMULATION_FLAGS, OnDevice, require
 from tests.losses.oracle import assert_close, every_kernel, make_problem
 
@@ -147,7 +147,7 @@ def test_a_wheel_has_the_libraries_even_when_nvcc_fails(checkout, tmp_path):
 
     zipfile.ZipFile(wheel).extractall(tmp_path / "installed")
     program = (
-        "from icefall_stable.losses import build, library\n"
+        "from icefall_stable.native import build, library\n"
         "print(library.cpu_library('losses').handle._name)\n"
         "build.sources('losses', 'generic')[0].write_text('// edited')\n"
         "library.open_library.cache_clear()\n"

@@ -10,7 +10,14 @@ SMALL = ["--batch-size", "2", "--batches", "1", "--repeats", "1", "--vocab-size"
 
 
 def benchmark(tmp_path, *flags):
-    command = [sys.executable, TOOLS / "benchmark_loss.py", *SMALL, "--json", tmp_path / "out.json", *flags]
+    command = [
+        sys.executable,
+        TOOLS.with_name("benchmarks") / "loss.py",
+        *SMALL,
+        "--json",
+        tmp_path / "out.json",
+        *flags,
+    ]
     subprocess.run(command, check=True)
     return json.loads((tmp_path / "out.json").read_text())["results"]
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from icefall_stable.model.config import ModelConfig
+from icefall_stable.model.conformer.config import ModelConfig
 from icefall_stable.model.transducer import Transducer
 
 SIZES = {

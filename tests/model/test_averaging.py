@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from icefall_stable.checkpoint.averaging import CheckpointChoice, batch_checkpoints, epoch_checkpoints, load_averaged
+from icefall_stable.checkpoint.contents import model_contents, read_checkpoint, write_checkpoint
+from icefall_stable.checkpoint.health import repair
 from icefall_stable.errors import UserError
-from icefall_stable.model.averaging import CheckpointChoice, batch_checkpoints, epoch_checkpoints, load_averaged
-from icefall_stable.model.checkpoint import model_contents, read_checkpoint, write_checkpoint
-from icefall_stable.model.health import repair
 from tests.model.models import all_logits, make_model
 
 MARKED = "simple_am_proj.bias"

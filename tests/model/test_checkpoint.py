@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from icefall_stable import load_model
-from icefall_stable.errors import UserError
-from icefall_stable.model.checkpoint import (
+from icefall_stable.checkpoint.contents import (
     DamagedCheckpoint,
     model_contents,
     read_checkpoint,
     tokenizer_bytes,
     write_checkpoint,
 )
+from icefall_stable.errors import UserError
 from tests.model.models import all_logits, make_model
 
 

@@ -6,9 +6,10 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from icefall_stable.losses import library
-from icefall_stable.model.fused import switch
-from icefall_stable.model.layers import ActivationBalancer, Dropout, plain_layers
+from icefall_stable.model import fast_paths as switch
+from icefall_stable.model.conformer.layers import ActivationBalancer, Dropout
+from icefall_stable.model.fast_paths import plain_layers
+from icefall_stable.native import library
 from tests.model.models import make_batch, make_model
 
 pytestmark = pytest.mark.skipif(library.load_library("model") is None, reason="the native library is not built")

@@ -1,7 +1,7 @@
 import torch
 
-from icefall_stable.model.config import MODEL_SIZES, ModelConfig
-from icefall_stable.model.subsampling import Conv2dSubsampling
+from icefall_stable.model.conformer.config import MODEL_SIZES, ModelConfig
+from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
 
 
 def test_a_gentle_start_centres_the_features_and_leaves_later_layers_computing_the_same():

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from icefall_stable import load_model
+from icefall_stable.checkpoint.contents import read_checkpoint, tokenizer_bytes
 from icefall_stable.cli.main import main
-from icefall_stable.model.checkpoint import read_checkpoint, tokenizer_bytes
 from icefall_stable.model.scales import log_scales, move_scales_inside
 from icefall_stable.optim import Eve
 from tests.model.models import all_logits, make_model

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from icefall_stable.model.layers import plain_layers
+from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.speed import compile_layers, tune_process
 from tests.model.models import make_batch, make_model
 

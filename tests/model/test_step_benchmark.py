@@ -2,7 +2,7 @@ import pytest
 
 from icefall_stable.experiments import step_benchmark
 from icefall_stable.experiments.step_benchmark import BenchmarkConfig, Timing, Workload, guard_costs, time_step
-from icefall_stable.training.weights import WeightCheck
+from icefall_stable.training.guard.weights import WeightCheck
 
 
 @pytest.mark.parametrize("layers", ["default", "plain"])

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from icefall_stable import load_model
+from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.errors import UserError
-from icefall_stable.model.attention import RelPositionMultiheadAttention, relative_positions
-from icefall_stable.model.checkpoint import read_checkpoint
-from icefall_stable.model.config import MODEL_SIZES, ModelConfig, encoder_frames
-from icefall_stable.model.layers import ActivationBalancer, BasicNorm, ScaledLinear, plain_layers
+from icefall_stable.model.conformer.attention import RelPositionMultiheadAttention, relative_positions
+from icefall_stable.model.conformer.config import MODEL_SIZES, ModelConfig, encoder_frames
+from icefall_stable.model.conformer.layers import ActivationBalancer, BasicNorm, ScaledLinear
+from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.transducer import Transducer
 from tests.model.models import SIZES, make_batch, make_model
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.experiments.faults import Injector
-from icefall_stable.model.checkpoint import read_checkpoint
 from icefall_stable.options import flag_name
-from icefall_stable.training.incidents import read_incidents
+from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
 from tests.data.corpus import random_text, tone_features, write_prepared

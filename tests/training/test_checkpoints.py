@@ -5,12 +5,12 @@ import signal
 import pytest
 import torch
 
+from icefall_stable.checkpoint.averaging import CheckpointChoice, load_averaged
+from icefall_stable.checkpoint.contents import read_checkpoint, write_checkpoint
 from icefall_stable.cli.main import main
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.experiments.faults import Fault, Injector
-from icefall_stable.model.averaging import CheckpointChoice, load_averaged
-from icefall_stable.model.checkpoint import read_checkpoint, write_checkpoint
-from icefall_stable.training.incidents import read_incidents
+from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
 from tests.data.corpus import write_prepared

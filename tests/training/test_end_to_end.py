@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.experiments.runs import score_run
-from icefall_stable.model.checkpoint import read_checkpoint
 from icefall_stable.training.corpus_defaults import corpus_defaults
 from tests.training.runs import ROOT, command_flags, log_text, run
 

@@ -1,7 +1,7 @@
 import pytest
 
 from icefall_stable.errors import UserError
-from icefall_stable.training.incidents import read_incidents
+from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.trainer import TrainingStopped
 from tests.data.corpus import write_prepared
 from tests.training.runs import (

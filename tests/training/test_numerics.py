@@ -6,11 +6,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from icefall_stable.checkpoint.contents import model_from_checkpoint, read_checkpoint, write_checkpoint
 from icefall_stable.experiments.faults import FAULTS, Fault, Injector
-from icefall_stable.model.checkpoint import model_from_checkpoint, read_checkpoint, write_checkpoint
-from icefall_stable.training.incidents import read_incidents
+from icefall_stable.training.guard.incidents import read_incidents
+from icefall_stable.training.guard.triage import outliers
 from icefall_stable.training.trainer import TrainingStopped
-from icefall_stable.training.triage import outliers
 from tests.data.corpus import write_prepared
 from tests.training.runs import (
     after_each_step,

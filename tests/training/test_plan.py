@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.errors import UserError
-from icefall_stable.model.checkpoint import read_checkpoint
 from icefall_stable.training.config import OptimConfig
 from icefall_stable.training.plan import plan_run
 from tests.training.runs import run

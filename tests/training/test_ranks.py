@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.experiments.runs import free_port
-from icefall_stable.model.checkpoint import read_checkpoint
-from icefall_stable.training.incidents import read_incidents
-from icefall_stable.training.ranks import Ranks
+from icefall_stable.training.guard.incidents import read_incidents
+from icefall_stable.training.step.ranks import Ranks
 from tests.data.corpus import write_prepared
 from tests.training.runs import (
     assert_finite,

@@ -7,10 +7,10 @@ from matplotlib.image import imread
 
 from icefall_stable.cli.main import main
 from icefall_stable.experiments.faults import Fault
-from icefall_stable.training.dumps import read_dump
-from icefall_stable.training.objective import Objective
-from icefall_stable.training.passes import Passes
-from icefall_stable.training.replay import replay
+from icefall_stable.training.diagnose.dumps import read_dump
+from icefall_stable.training.diagnose.replay import replay
+from icefall_stable.training.step.objective import Objective
+from icefall_stable.training.step.passes import Passes
 from tests.training.runs import after_each_step, run
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from icefall_stable.data.audio import SAMPLE_RATE, AudioError, open_audio, read_blocks, resample
 from icefall_stable.data.cuts import load_features
-from icefall_stable.data.features import FRAME_SHIFT, compute_fbank
 from icefall_stable.data.preparation.truncation import is_cut_short
 from icefall_stable.data.records import Problem, Utterance
+from icefall_stable.features.fbank import FRAME_SHIFT, compute_fbank
 
 MAX_SECONDS = 600.0
 LONG_SECONDS = 60.0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from icefall_stable import losses
-from icefall_stable.training.objective import BLANK, LossConfig
+from icefall_stable.training.step.objective import BLANK, LossConfig
 
 METHODS = ("legacy", "paper", "search")
 _CLOSE_UP_FRAMES = 40
@@ -43,7 +43,7 @@ class SimpleLattices:
 
     def draw(self, row: int, bands: Mapping[str, Band], title: str, path: Path) -> None:
         """One utterance's lattice. A long one also gets a close-up of where the paper's band misses most."""
-        from icefall_stable.training.pictures import draw_lattice, new_figure, node_occupancy, save_figure
+        from icefall_stable.training.diagnose.pictures import draw_lattice, new_figure, node_occupancy, save_figure
 
         tokens, frames = self.boundary[row, 2:].tolist()
         occupancy = node_occupancy(self.occupancies[0][row], self.occupancies[1][row], tokens, frames)

@@ -14,7 +14,7 @@ from icefall_stable.experiments.results import Row, compare_over_seeds, write_re
 from icefall_stable.experiments.runs import read_curves, refuse_other_settings, score_run, train_or_resume
 from icefall_stable.options import check_options, option
 from icefall_stable.training.config import TrainConfig
-from icefall_stable.training.objective import Examples, ModelOutputs, Objective
+from icefall_stable.training.step.objective import Examples, ModelOutputs, Objective
 from icefall_stable.training.trainer import Trainer
 
 Curves = dict[str, dict[int, float]]
@@ -150,7 +150,7 @@ def _phases(runs: list[Curves]) -> list[Row]:
 
 
 def _plot_curves(curves: Mapping[str, list[Curves]], baseline: str, path: Path) -> None:
-    from icefall_stable.training.pictures import LINE_STYLES, new_figure, save_figure
+    from icefall_stable.training.diagnose.pictures import LINE_STYLES, new_figure, save_figure
 
     figure, ((lost, trained, validated),) = new_figure(1, 3)
     for method, style in zip(METHODS, LINE_STYLES, strict=False):

@@ -9,18 +9,18 @@ from pathlib import Path
 import torch
 
 from icefall_stable import losses
+from icefall_stable.checkpoint.trained import BPE_MODEL_HELP, DEVICE_HELP, TrainedModel, load_trained
 from icefall_stable.console import track
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.loader import eval_batches
 from icefall_stable.data.prepared import PreparedData
-from icefall_stable.decoding.trained import BPE_MODEL_HELP, DEVICE_HELP, TrainedModel, load_trained
 from icefall_stable.errors import UserError
 from icefall_stable.experiments.bounds.bands import METHODS, Band, SimpleLattices
 from icefall_stable.experiments.bounds.on_random import plot_lost_mass
 from icefall_stable.experiments.results import Row, parse_numbers, write_results
 from icefall_stable.options import check_options, option
-from icefall_stable.training.objective import BLANK, Examples, LossConfig, ModelOutputs, Objective
-from icefall_stable.training.screening import Screen
+from icefall_stable.training.guard.screening import Screen
+from icefall_stable.training.step.objective import BLANK, Examples, LossConfig, ModelOutputs, Objective
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from icefall_stable.errors import UserError
 from icefall_stable.experiments.bounds.bands import METHODS, SimpleLattices
 from icefall_stable.experiments.results import Row, parse_numbers, write_results
 from icefall_stable.options import check_options, option
-from icefall_stable.training.objective import LossConfig
+from icefall_stable.training.step.objective import LossConfig
 
 _MAX_ELEMENTS = 10**9
 
@@ -67,7 +67,7 @@ def _random_lattices(config: RandomConfig, std: float) -> SimpleLattices:
 
 def plot_lost_mass(rows: list[Row], panel_key: str, path: Path) -> None:
     """Lost mass against the band's width, with a panel for each value of `panel_key`."""
-    from icefall_stable.training.pictures import LINE_STYLES, new_figure, save_figure
+    from icefall_stable.training.diagnose.pictures import LINE_STYLES, new_figure, save_figure
 
     groups = {row[panel_key]: [other for other in rows if other[panel_key] == row[panel_key]] for row in rows}
     figure, (panels,) = new_figure(1, len(groups))

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from icefall_stable.losses import build
 from icefall_stable.losses.kernels.layout import LEAST_SHARE, RNNT_TYPES, Output, rounding_noise
 from icefall_stable.losses.kernels.reference import Kernels, SimpleJoiner
-from icefall_stable.losses.library import Library
+from icefall_stable.native import build
+from icefall_stable.native.library import Library
 
 Field = Tensor | int | float | None
 

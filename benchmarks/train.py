@@ -1,0 +1,53 @@
+#!/usr/bin/env python3
+"""Time the real training step, guard included, beside the plain layers and the floor set by its matrix products."""
+
+import statistics
+import sys
+
+import torch
+
+from icefall_stable.cli.flags import add_flags, config_from_flags
+from icefall_stable.cli.main import Parser, report_errors
+from icefall_stable.console import format_table, track
+from icefall_stable.experiments.step_benchmark import BenchmarkConfig, guard_costs, run_benchmark
+
+HEADER = ["Model", "Layers", "Step (s)", "Product GFLOP/s", "Times the floor", "Audio s per s", "Peak memory (GB)"]
+
+
+def step_table(config: BenchmarkConfig) -> str:
+    rows = [
+        (
+            timing.model_size,
+            timing.layers,
+            f"{timing.step_seconds:.3f}",
+            f"{timing.product_gflops:.0f}",
+            f"{timing.times_floor:.2f}",
+            f"{timing.audio_per_second:.0f}",
+            f"{timing.peak_bytes / 1e9:.2f}",
+        )
+        for timing in track(run_benchmark(config), "Versions timed")
+    ]
+    return format_table(HEADER, rows)
+
+
+def guard_table(config: BenchmarkConfig) -> str:
+    rows = []
+    for size in config.sizes:
+        costs = guard_costs(config, size)
+        low, median, high = statistics.quantiles(costs)
+        rows.append((size, len(costs), f"{median:.1%}", f"{low:.1%} to {high:.1%}"))
+    return format_table(["Model", "Pairs of steps", "Median cost of the guard", "Quartiles"], rows)
+
+
+def main() -> None:
+    parser = Parser(description=__doc__)
+    add_flags(parser, BenchmarkConfig)
+    config = config_from_flags(BenchmarkConfig, parser.parse_args())
+    table = guard_table(config) if config.guard_cost else step_table(config)
+    threads = config.threads or torch.get_num_threads()
+    device = torch.cuda.get_device_name() if config.device == "cuda" else f"CPU, {threads} threads"
+    print(f"torch {torch.__version__}, {device}, {config.precision}\n\n{table}")
+
+
+if __name__ == "__main__":
+    sys.exit(report_errors(main))

@@ -1,0 +1,1 @@
+"""Checkpoint files, ours and icefall's: safe loading, formats, averaging and repair."""

@@ -1,0 +1,1 @@
+"""The searches, in plain torch and in native code."""

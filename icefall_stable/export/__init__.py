@@ -1,0 +1,1 @@
+"""Compact checkpoints, icefall's format and ONNX."""

@@ -1,0 +1,1 @@
+"""Front ends, which turn a waveform into a model's input."""

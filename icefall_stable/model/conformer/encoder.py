@@ -1,0 +1,166 @@
+"""icefall's reworked Conformer: no LayerNorm or BatchNorm, one BasicNorm per layer, and layers that fade in.
+
+`padding` is (N, T, 1) everywhere, and true on the frames past an utterance's end.
+"""
+
+import copy
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icefall_stable.model.conformer import fused
+from icefall_stable.model.conformer.attention import RelPositionMultiheadAttention, relative_positions
+from icefall_stable.model.conformer.config import ModelConfig, encoder_frames
+from icefall_stable.model.conformer.layers import (
+    ActivationBalancer,
+    BasicNorm,
+    DoubleSwish,
+    Dropout,
+    ScaledDepthwiseConv,
+    ScaledLinear,
+    ScaledPointwiseConv,
+    padding_mask,
+)
+from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
+from icefall_stable.model.fast_paths import is_compiling
+
+_MIN_LAYER_WEIGHT = 0.1  # of a layer at the start of warm-up, or when it is dropped
+
+
+class FeedForward(nn.Sequential):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(
+            ScaledLinear(config.encoder_dim, config.dim_feedforward),
+            ActivationBalancer(),
+            DoubleSwish(),
+            Dropout(config.dropout),
+            ScaledLinear(config.dim_feedforward, config.encoder_dim, initial_scale=0.25),
+        )
+
+    def forward(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
+        expand, balancer, activation, dropout, contract = self
+        return contract(dropout(activation(balancer(expand(x), padding))))
+
+
+class ConvolutionModule(nn.Module):
+    def __init__(self, dim: int, kernel_size: int) -> None:
+        super().__init__()
+        self.pointwise_conv1 = ScaledPointwiseConv(dim, 2 * dim)
+        self.gate_balancer = ActivationBalancer(max_positive=1.0, max_abs=10.0)
+        self.depthwise_conv = ScaledDepthwiseConv(dim, kernel_size, padding=kernel_size // 2)
+        self.depthwise_balancer = ActivationBalancer(max_positive=1.0)
+        self.activation = DoubleSwish()
+        self.pointwise_conv2 = ScaledPointwiseConv(dim, dim, initial_scale=0.25)
+
+    def forward(self, x: Tensor, padding: Tensor) -> Tensor:
+        x = F.glu(self.gate_balancer(self.pointwise_conv1(x), padding), dim=2)
+        x = self.depthwise_conv(x.masked_fill(padding, 0.0))
+        return self.pointwise_conv2(self.activation(self.depthwise_balancer(x, padding)))
+
+
+class ConformerLayer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.self_attn = RelPositionMultiheadAttention(config.encoder_dim, config.nhead)
+        self.feed_forward = FeedForward(config)
+        self.feed_forward_macaron = FeedForward(config)
+        self.conv_module = ConvolutionModule(config.encoder_dim, config.cnn_module_kernel)
+        self.norm_final = BasicNorm()
+        self.balancer = ActivationBalancer(min_positive=0.45, max_positive=0.55, max_abs=6.0)
+        self.dropout = Dropout(config.dropout)
+
+    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+        x = x + self.dropout(self.feed_forward_macaron(x, padding))
+        x = x + self.dropout(self.self_attn(x, positions, padding))
+        x = x + self.dropout(self.conv_module(x, padding))
+        x = x + self.dropout(self.feed_forward(x, padding))
+        return self.norm_final(self.balancer(x, padding))
+
+
+class LayerStack(nn.Module):
+    """The Conformer layers, with their warm-up, layer dropout and RandomCombine."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        count, period = config.num_encoder_layers, config.aux_layer_period
+        first = ConformerLayer(config)
+        self.layers = nn.ModuleList(copy.deepcopy(first) for _ in range(count))
+        self.aux_layers = range(count // 3, count - 1, period) if period else range(0)
+        self.layer_dropout = config.layer_dropout
+
+    def forward(self, x: Tensor, positions: Tensor, padding: Tensor, warmup: float) -> Tensor:
+        tapped = []
+        for index, layer in enumerate(self.layers):
+            alpha = self.draw_layer_weight(warmup)
+            output = layer(x, positions, padding)
+            x = output if alpha == 1.0 else torch.lerp(x, output, alpha)
+            if self.training and index in self.aux_layers:
+                tapped.append(x)
+        if not tapped:
+            return x
+        return self.mix([*tapped, x], self.draw_mixture(x.size(0) * x.size(1), x.device).unflatten(0, x.shape[:2]))
+
+    def draw_layer_weight(self, warmup: float) -> float:
+        """How much of a layer's output is used; the rest is its input."""
+        if not self.training:
+            return 1.0
+        dropped = torch.rand(()).item() < self.layer_dropout
+        return _MIN_LAYER_WEIGHT if dropped else min(1.0, _MIN_LAYER_WEIGHT + warmup)
+
+    def draw_mixture(self, frames: int, device: torch.device) -> Tensor:
+        """RandomCombine's (frames, K) weights for the tapped layers and the last one, which gets about half."""
+        last = len(self.aux_layers)
+        logits = torch.randn(frames, last + 1, device=device) * 2.0
+        logits[:, last] += math.log(last)
+        chosen = torch.randint(2 * last, (frames, 1), device=device).clamp(max=last)
+        one_hot = (chosen == torch.arange(last + 1, device=device)).float()
+        return torch.where(torch.rand(frames, 1, device=device) < 0.333, one_hot, logits.softmax(dim=1))
+
+    @staticmethod
+    def mix(outputs: list[Tensor], weights: Tensor) -> Tensor:
+        """The sum of K outputs (..., D) under weights (..., K)."""
+        shares = weights.to(outputs[0].dtype).split(1, dim=-1)
+        mixed = outputs[0] * shares[0]
+        for output, share in zip(outputs[1:], shares[1:], strict=True):
+            mixed = torch.addcmul(mixed, output, share)
+        return mixed
+
+
+class Conformer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.dim = config.encoder_dim
+        self.feature_dim = config.feature_dim
+        self.subsampling_factor = config.subsampling_factor
+        self.encoder_embed = Conv2dSubsampling(config)
+        self.dropout = Dropout(config.dropout)
+        self.encoder = LayerStack(config)
+
+    def forward(self, features: Tensor, lengths: Tensor, warmup: float = 1.0) -> tuple[Tensor, Tensor]:
+        """(N, T0, feature_dim) and (N,) to (N, T, D) and (N,). `warmup` is the share of the warm-up that is done.
+
+        What the padding holds does not matter, and padded output frames are zero. An utterance too short for one
+        frame gets length 0.
+        """
+        if not (torch.jit.is_tracing() or is_compiling()):
+            self._check(features, lengths)
+        lengths = lengths.to(features.device, torch.int64)
+        frames = encoder_frames(lengths, self.subsampling_factor)
+        size = encoder_frames(features.size(1), self.subsampling_factor)
+        if fused.applies(self, features, frames, size):
+            return fused.encode(self, features, lengths, frames, size, warmup), frames
+        x = self.dropout(self.encoder_embed(features, lengths))
+        positions = self.dropout(relative_positions(x.size(1), self.dim, x.device).to(x.dtype))
+        padding = padding_mask(frames, x.size(1)).unsqueeze(2)
+        return self.encoder(x, positions, padding, warmup).masked_fill(padding, 0.0), frames
+
+    def _check(self, features: Tensor, lengths: Tensor) -> None:
+        if features.ndim != 3 or features.size(2) != self.feature_dim or lengths.shape != features.shape[:1]:
+            raise ValueError(
+                f"expected features (N, T, {self.feature_dim}) and lengths (N,), "
+                f"not {tuple(features.shape)} and {tuple(lengths.shape)}"
+            )
+        if lengths.is_cpu and (lengths > features.size(1)).any():  # on a GPU this check would stall the queue
+            raise ValueError(f"a length is {int(lengths.max())}, but the features have {features.size(1)} frames")

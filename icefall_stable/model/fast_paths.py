@@ -1,0 +1,67 @@
+"""When the native kernels run, and how they are called."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from icefall_stable.native.library import load_library
+
+_fused = ContextVar("fused", default=True)
+_native_dropout = ContextVar("native_dropout", default=True)
+
+
+@contextmanager
+def plain_layers(same_dropout: bool = True) -> Iterator[None]:
+    """Run models as the plain tensor code in their modules.
+
+    A seed still gives the dropout masks that it gives outside the block, so a training step can be replayed.
+    Without `same_dropout`, torch draws them, and no native code runs at all.
+    """
+    fused, native_dropout = _fused.set(False), _native_dropout.set(same_dropout)
+    try:
+        yield
+    finally:
+        _fused.reset(fused)
+        _native_dropout.reset(native_dropout)
+
+
+def is_compiling() -> bool:
+    return hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
+
+
+def can_fuse(x: Tensor) -> bool:
+    return _suits_kernels(x) and _fused.get() and not _cpu_autocast() and not x.requires_grad
+
+
+def can_drop_natively(x: Tensor) -> bool:
+    return _suits_kernels(x) and _native_dropout.get()
+
+
+def run_kernel(name: str, *args: Tensor | int | float | None) -> None:
+    """Kernels see only addresses, so anything they would misread is refused here."""
+    for arg in args:
+        if isinstance(arg, Tensor) and not (arg.is_contiguous() and arg.is_cpu and arg.dtype in _KERNEL_TYPES):
+            raise TypeError(f"{name} needs contiguous float32 on the CPU, not {arg.dtype} on {arg.device}")
+    library = load_library("model")
+    assert library is not None
+    library.call(name, *args)
+
+
+_KERNEL_TYPES = (torch.float32, torch.int64)
+
+
+def _suits_kernels(x: Tensor) -> bool:
+    if is_compiling() or torch.jit.is_tracing():
+        return False
+    ordinary = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
+    return ordinary and load_library("model") is not None
+
+
+def _cpu_autocast() -> bool:
+    try:
+        return torch.is_autocast_enabled("cpu")
+    except TypeError:  # before torch 2.4
+        return torch.is_autocast_cpu_enabled()

@@ -1,0 +1,126 @@
+"""Compiling the native libraries. setup.py runs this file before anything is installed, so it imports no package.
+
+Each `<part>/csrc/*.cpp` becomes one plain C library per vector level, and `<part>/csrc/cuda/*.cu` one for CUDA. A
+library's name holds a digest of its sources, so a stale one is never loaded and a fresh one is never rebuilt.
+"""
+
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+SHARED_HEADERS = [PACKAGE / "native" / "include" / name for name in ("simd.h", "runtime.h")]
+CUDA = "cuda"
+
+# In the order of runtime.h's `vector_level`.
+VECTOR_FLAGS = {"generic": [], "avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512dq", "-mavx2", "-mfma"]}
+_COMMON_FLAGS = ["-std=c++17", "-O3", "-shared", f"-I{SHARED_HEADERS[0].parent}"]
+_HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi"]
+
+
+class BuildError(Exception):
+    """A compiler is missing or failed."""
+
+
+def parts() -> list[str]:
+    return sorted({source.parents[1].name for source in PACKAGE.glob("*/csrc/*.cpp")})
+
+
+def vector_levels() -> list[str]:
+    return list(VECTOR_FLAGS) if platform.machine().lower() in ("x86_64", "amd64") else ["generic"]
+
+
+def sources(part: str, level: str) -> list[Path]:
+    return sorted((PACKAGE / part / "csrc").glob("cuda/*.cu" if level == CUDA else "*.cpp"))
+
+
+def library_path(part: str, level: str) -> Path:
+    """Where the library built from today's sources belongs."""
+    folder = PACKAGE / part / "csrc"
+    headers = [*folder.glob("*.h"), *(folder.glob("cuda/*.h") if level == CUDA else SHARED_HEADERS)]
+    digest = hashlib.sha256()
+    for path in sources(part, level) + sorted(set(headers)):
+        digest.update(path.read_bytes())
+    return folder / f"{level}-{digest.hexdigest()[:12]}.so"
+
+
+def find_compiler() -> list[str] | None:
+    named = shlex.split(os.environ.get("CXX", ""))
+    candidates = [named] if named else [["c++"], ["g++"], ["clang++"]]
+    return next((command for command in candidates if shutil.which(command[0])), None)
+
+
+def find_nvcc() -> str | None:
+    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    candidates = [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(filter(None, map(shutil.which, candidates)), None)
+
+
+def compile_cpu(files: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> None:
+    compiler = find_compiler()
+    if compiler is None:
+        raise BuildError("no C++ compiler was found")
+    _compile([*compiler, *_COMMON_FLAGS, *_HOST_FLAGS, *_openmp_flags(*compiler), *flags], files, output)
+
+
+def compile_cuda(files: Sequence[Path], output: Path) -> None:
+    """Machine code for sm_80 and sm_90, and PTX from which the driver compiles for any other GPU."""
+    nvcc = find_nvcc()
+    if nvcc is None:
+        raise BuildError("nvcc was not found")
+    known = [name.removeprefix("compute_") for name in _run([nvcc, "--list-gpu-arch"]).split()]
+    oldest = min((int(name) for name in known if name.isdigit() and int(name) >= 60), default=60)
+    targets = [f"-gencode=arch=compute_{oldest},code=compute_{oldest}"]
+    targets += [f"-gencode=arch=compute_{name},code=sm_{name}" for name in ("80", "90") if name in known]
+    _compile([nvcc, *_COMMON_FLAGS, "-Xcompiler=-fPIC,-fvisibility=hidden", *targets], files, output)
+
+
+def build_library(part: str, level: str, package: Path = PACKAGE) -> None:
+    """Bring one library up to date in `package`, a copy of the package's folder, and remove its older builds."""
+    output = package / library_path(part, level).relative_to(PACKAGE)
+    if not output.exists():
+        if level == CUDA:
+            compile_cuda(sources(part, level), output)
+        else:
+            compile_cpu(sources(part, level), output, VECTOR_FLAGS[level])
+    for old in set(output.parent.glob(f"{level}-*.so")) - {output}:
+        old.unlink(missing_ok=True)
+
+
+@functools.cache
+def _openmp_flags(*compiler: str) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Path(folder, "probe.cpp")
+        probe.write_text("#include <omp.h>\nint main() { return omp_get_thread_num(); }\n")
+        try:
+            _run([*compiler, "-fopenmp", str(probe), "-o", str(probe.with_suffix(""))])
+        except BuildError:
+            return []
+    return ["-fopenmp"]
+
+
+def _compile(command: list[str], files: Sequence[Path], output: Path) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    partial = output.with_name(f".partial-{os.getpid()}-{output.name}")
+    try:
+        _run([*command, *map(str, files), "-o", str(partial)])
+        partial.replace(output)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _run(command: list[str]) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"{command[0]} could not start: {error}") from error
+    if result.returncode:
+        raise BuildError(f"{command[0]} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout

@@ -1,0 +1,1 @@
+"""Saving and resuming a run, with its position, snapshots and weight average."""

@@ -1,0 +1,206 @@
+"""Building a run's tokenizer, model and state from where it starts, and the reverse: a checkpoint's contents."""
+
+import dataclasses
+import logging
+import platform
+import re
+from typing import Any
+
+import torch
+
+from icefall_stable import __version__
+from icefall_stable.checkpoint.contents import model_config, model_from_checkpoint, model_weights, tokenizer_bytes
+from icefall_stable.data.prepared import PreparedData
+from icefall_stable.data.tokenizer import Tokenizer
+from icefall_stable.errors import UserError
+from icefall_stable.model.scales import apply_changes, move_scales_inside
+from icefall_stable.model.transducer import Transducer
+from icefall_stable.options import config_values
+from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
+from icefall_stable.training.guard.incidents import Incident
+from icefall_stable.training.state.position import Position, RunningAverage, Snapshot, Snapshots
+from icefall_stable.training.state.start import Start
+from icefall_stable.training.step.passes import seed_everything
+from icefall_stable.training.training_step import TrainingStep
+
+logger = logging.getLogger(__name__)
+
+_BEST = ("best_train_loss", "best_train_epoch", "best_valid_loss", "best_valid_epoch")
+_PER_TOKEN = ("decoder.embedding.", "joiner.output_linear.", "simple_am_proj.", "simple_lm_proj.", "ctc_output.")
+
+
+def choose_tokenizer(config: TrainConfig, data: PreparedData, start: Start) -> Tokenizer:
+    """A checkpoint's own tokenizer, unless --bpe-model replaces it for fine-tuning."""
+    stored = tokenizer_bytes(start.contents)
+    if stored and config.data.bpe_model is None:
+        return Tokenizer(stored)
+    tokenizer = data.tokenizer
+    if stored and start.resumes and stored != tokenizer.to_bytes():
+        raise UserError(
+            f"--bpe-model {config.data.bpe_model} is not the tokenizer that {start.path} was trained with. "
+            "Leave it out, or fine-tune with --init-from in a new --exp-dir."
+        )
+    if start.path and not stored and config.data.bpe_model is None:
+        logger.warning("%s has no tokenizer, so the data's is used. If it had another, give --bpe-model.", start.path)
+    return tokenizer
+
+
+def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start) -> Transducer:
+    seed_everything(config.seed)
+    with_ctc = config.loss.ctc_loss_scale > 0
+    if start.path is None:
+        model = Transducer(config.model.new_model(tokenizer.vocab_size, with_ctc))
+        if config.gentle_start:
+            model.encoder.encoder_embed.start_gently()
+        return model
+    stored = config.model.stored_model(model_config(start.contents), start.path)
+    new_tokens = stored.vocab_size != tokenizer.vocab_size
+    new_tokens |= tokenizer_bytes(start.contents) not in (None, tokenizer.to_bytes())
+    new_ctc = with_ctc and not stored.ctc_head
+    if new_tokens and (start.resumes or config.data.bpe_model is None):
+        raise UserError(
+            f"{start.path} has {stored.vocab_size} tokens and the tokenizer has {tokenizer.vocab_size}. "
+            "Give its tokenizer with --bpe-model. With --init-from, another --bpe-model gets new output layers."
+        )
+    if new_ctc and start.resumes:
+        raise UserError(f"{start.path} has no CTC head. Give --ctc-loss-scale 0, or add one with --init-from.")
+    model = Transducer(
+        dataclasses.replace(stored, vocab_size=tokenizer.vocab_size, ctc_head=stored.ctc_head or new_ctc)
+    )
+    fresh = _PER_TOKEN if new_tokens else ("ctc_output.",) if new_ctc else ()
+    loaded = model_from_checkpoint(start.contents).state_dict()
+    model.load_state_dict({**model.state_dict(), **{k: v for k, v in loaded.items() if not k.startswith(fresh)}})
+    if fresh:
+        logger.info("These start afresh where the model has them: %s", ", ".join(name[:-1] for name in fresh))
+    return model
+
+
+def restore_step(step: TrainingStep, start: Start, batches_per_epoch: int) -> None:
+    contents = start.contents
+    if start.resumes:
+        if contents.get("optimizer"):
+            _load_optimizer(step, start)
+        else:
+            logger.warning("%s has no optimizer state, so the optimizer starts afresh.", start.path)
+        step.loss_scale.load_state_dict(contents.get("grad_scaler") or {})
+        step.guard.load_state_dict(contents.get("guard_state", {}))
+        if contents.get("initial_lr") == step.config.optim.initial_lr:  # a rate chosen anew is meant as it stands
+            step.lr_factor = contents.get("lr_factor", 1.0)
+        if step.lr_factor != 1:
+            logger.info("After earlier rollbacks, the learning rate is %.3g times what the flags say.", step.lr_factor)
+        setting = config_values(step.config.loss) | config_values(step.config.data)
+        setting["batches_per_epoch"] = batches_per_epoch
+        if any(contents.get(name) != value for name, value in setting.items() if name not in MACHINE_FLAGS):
+            step.guard.forget_baselines()
+
+
+def fit_scales_to_clamp(step: TrainingStep, start: Start, average: RunningAverage | None) -> list[Incident]:
+    """Move log-scales that the first update's clamp would otherwise cut off, which would change the model."""
+    if start.path is None or step.config.optim.clamp is None:
+        return []
+    changes = move_scales_inside(step.model, *step.config.optim.clamp, optimizer=step.optimizer)
+    if not changes:
+        return []
+    if average:
+        apply_changes(average.weights, changes)
+        average.scale_changes += map(dataclasses.asdict, changes)
+    listed = ", ".join(map(str, changes[:6])) + (f" and {len(changes) - 6} more" if changes[6:] else "")
+    return [Incident("scale-outside-clamp", "repair", f"moved without changing the model's outputs: {listed}")]
+
+
+def put_healthy_state_first(contents: dict[str, Any], healthy: Snapshot) -> None:
+    """For a save while the guard is in doubt. Readers get healthy weights; only a resumed run takes up the others."""
+    contents["in_doubt"] = {
+        "healthy_step": healthy.step,
+        "model": contents["model"],
+        "optimizer": contents["optimizer"],
+    }
+    contents.update(model=healthy.weights, optimizer=healthy.optimizer)
+
+
+def restore_snapshots(snapshots: Snapshots, start: Start, repaired: bool) -> None:
+    """Keep the loaded state for rollbacks, and go on from the one that was in doubt, unless scales have moved."""
+    in_doubt = start.contents.get("in_doubt") if start.resumes else None
+    snapshots.take(in_doubt["healthy_step"] if in_doubt else start.step)
+    if in_doubt and not repaired:
+        snapshots.load(in_doubt["model"], in_doubt["optimizer"])
+
+
+def restore_position(start: Start, batches_per_epoch: int) -> Position:
+    contents = start.contents
+    if not start.resumes or start.path is None:
+        return Position()
+    if "position" not in contents:
+        return _position_in_icefall_run(start)
+    position, before = Position.from_dict(contents["position"]), contents["batches_per_epoch"]
+    if position.batch and before != batches_per_epoch:
+        position.batch = position.batch * batches_per_epoch // before
+        logger.warning(
+            "An epoch had %d batches and now has %d, so the rest of this one may repeat or miss some utterances.",
+            before,
+            batches_per_epoch,
+        )
+    return position
+
+
+def restore_average(model: Transducer, start: Start) -> RunningAverage:
+    contents = start.contents
+    if not start.resumes or contents.get("model_avg") is None:
+        return RunningAverage(model.state_dict(), start.step)
+    period = contents.get("average_period") or 1
+    steps = contents.get("average_steps", start.step // period * period)
+    return RunningAverage(model_weights(contents, "model_avg"), steps, contents.get("scale_changes", []))
+
+
+def run_contents(step: TrainingStep, position: Position, average: RunningAverage, batches: int) -> dict[str, Any]:
+    """All of a checkpoint but the model. Flags and counters are at the top level, under icefall's names."""
+    return {
+        **config_values(step.config),
+        **dataclasses.asdict(step.model.config),
+        **{name: getattr(position, name) for name in _BEST},
+        "blank_id": 0,
+        "env_info": environment(),
+        "batch_idx_train": position.step,
+        "cur_epoch": position.epoch if position.batch else position.epoch - 1,
+        "model_avg": average.weights,
+        "optimizer": step.optimizer.state_dict(),
+        "scheduler": step.scheduler.state_dict(),
+        "grad_scaler": step.loss_scale.state_dict(),
+        "sampler": None,
+        "average_steps": average.steps,
+        "scale_changes": average.scale_changes,
+        "position": dataclasses.asdict(position),
+        "batches_per_epoch": batches,
+        "guard_state": step.guard.state_dict(),
+        "lr_factor": step.lr_factor,
+    }
+
+
+def environment() -> dict[str, str]:
+    return {
+        "icefall_stable": __version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+    }
+
+
+def _load_optimizer(step: TrainingStep, start: Start) -> None:
+    try:
+        step.optimizer.load_state_dict(start.contents["optimizer"])
+    except (ValueError, KeyError) as error:
+        raise UserError(
+            f"The optimizer state in {start.path} does not fit its model ({error}). "
+            "Use the weights alone, with --init-from in a new --exp-dir."
+        ) from None
+
+
+def _position_in_icefall_run(start: Start) -> Position:
+    """icefall's sampler state describes other batches than ours, so an unfinished epoch starts again."""
+    assert start.path is not None
+    best = {name: start.contents[name] for name in _BEST if name in start.contents}
+    if finished := re.fullmatch(r"epoch-(\d+)", start.path.stem):
+        return Position(start.step, int(finished[1]) + 1, **best)
+    epoch = max(1, start.contents.get("cur_epoch", 1))
+    logger.warning("%s was written by icefall, so epoch %d starts again from its first batch.", start.path, epoch)
+    return Position(start.step, epoch, **best)

@@ -1,0 +1,131 @@
+"""The checkpoints of an experiment folder: which one a run resumes from, and writing new ones."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from icefall_stable.checkpoint.averaging import batch_checkpoints, epoch_checkpoints
+from icefall_stable.checkpoint.contents import DamagedCheckpoint, model_weights, read_checkpoint, write_checkpoint
+from icefall_stable.errors import UserError
+from icefall_stable.files import PARTIAL_PREFIX, atomic_path
+from icefall_stable.options import config_values
+from icefall_stable.training.config import SHAPE_FLAGS, TrainConfig
+from icefall_stable.training.guard.incidents import Incident
+from icefall_stable.training.guard.weights import WeightCheck
+
+logger = logging.getLogger(__name__)
+
+SET_ASIDE_FOLDER = "set-aside"
+
+
+@dataclass
+class Start:
+    """Where a run begins: nowhere, at weights to fine-tune, or at one of its own checkpoints (`resumes`)."""
+
+    path: Path | None = None
+    contents: dict[str, Any] = field(default_factory=dict)
+    resumes: bool = False
+    unusable: dict[Path, Incident] = field(default_factory=dict)
+    superseded: list[Path] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.contents.get("batch_idx_train", 0) if self.resumes else 0
+
+
+def find_start(config: TrainConfig) -> Start:
+    """Choose the checkpoint to begin at. This changes no file; `clear_the_way` does, once the run is sure to start."""
+    epochs, batches = epoch_checkpoints(config.exp_dir), batch_checkpoints(config.exp_dir)
+    start = Start(resumes=True)
+    _take_newest_usable(start, epochs.values(), config)
+    _take_newest_usable(start, [path for step, path in batches.items() if step > start.step], config)
+    # A command that has gone back once and is run again would only repeat its own steps.
+    if (config.start_batch > 0 or config.start_epoch > 1) and not _written_by_same_command(start, config):
+        return _requested_start(config, epochs, batches)
+    if start.path:
+        return start
+    if start.unusable:
+        causes = " ".join(incident.detail + "." for incident in start.unusable.values())
+        raise UserError(f"No checkpoint in {config.exp_dir} is usable. {causes} Delete them, or use a new --exp-dir.")
+    return Start(config.init_from, _read_healthy(config.init_from, config)) if config.init_from else Start()
+
+
+def clear_the_way(exp_dir: Path, start: Start) -> list[Incident]:
+    """Move files that decoding must not mix with this run's into `set-aside/`, and delete unfinished ones."""
+    for partial in [*exp_dir.glob(f"{PARTIAL_PREFIX}*"), *exp_dir.glob(f"*/{PARTIAL_PREFIX}*")]:
+        logger.info("Deleting %s, which an interrupted save left behind.", partial)
+        partial.unlink(missing_ok=True)
+    folder = exp_dir / SET_ASIDE_FOLDER / f"{time.strftime('%Y-%m-%d-%H-%M-%S')}-{os.getpid()}"
+    later = {path: Incident("superseded", "set-aside", f"{path.name} is after the start") for path in start.superseded}
+    incidents = {**start.unusable, **later}
+    for path, incident in incidents.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.name)
+        incident.detail += f"; it is now in {folder}"
+    return list(incidents.values())
+
+
+def save_checkpoint(path: Path, contents: Mapping[str, Any], also_as: Iterable[str], keep_last_k: int) -> None:
+    """Old batch checkpoints are deleted only once the new file is whole."""
+    write_checkpoint(path, contents)
+    for name in also_as:
+        with atomic_path(path.with_name(name)) as partial:
+            try:
+                os.link(path, partial)
+            except OSError:  # some file systems have no hard links
+                shutil.copyfile(path, partial)
+    for old in list(batch_checkpoints(path.parent).values())[:-keep_last_k]:
+        old.unlink()
+
+
+def _written_by_same_command(start: Start, config: TrainConfig) -> bool:
+    flags = config_values(config).items()
+    return all(start.contents.get(name) == value for name, value in flags if name not in SHAPE_FLAGS)
+
+
+def _requested_start(config: TrainConfig, epochs: dict[int, Path], batches: dict[int, Path]) -> Start:
+    if config.start_batch > 0:
+        flag, name = f"--start-batch {config.start_batch}", f"checkpoint-{config.start_batch}.pt"
+    else:
+        flag, name = f"--start-epoch {config.start_epoch}", f"epoch-{config.start_epoch - 1}.pt"
+    path = config.exp_dir / name
+    if not path.is_file():
+        present = ", ".join(file.name for file in [*list(epochs.values())[-3:], *list(batches.values())[-3:]])
+        raise UserError(
+            f"{flag} needs {path}, which does not exist (newest there: {present or 'none'}). "
+            "Leave the flag out to continue from the newest checkpoint."
+        )
+    start = Start(path, _read_healthy(path, config), resumes=True)
+    unfinished = start.contents.get("cur_epoch", 1) if config.start_batch > 0 else config.start_epoch
+    start.superseded += [file for epoch, file in epochs.items() if epoch >= unfinished]
+    start.superseded += [file for step, file in batches.items() if step > start.step]
+    return start
+
+
+def _take_newest_usable(start: Start, paths: Iterable[Path], config: TrainConfig) -> None:
+    for path in reversed(list(paths)):
+        try:
+            start.path, start.contents = path, _read_healthy(path, config)
+            return
+        except DamagedCheckpoint as error:
+            kind = "diverged" if isinstance(error, _DivergedCheckpoint) else "damaged-checkpoint"
+            start.unusable[path] = Incident(kind, "set-aside", str(error).partition(". Use an earlier")[0])
+
+
+class _DivergedCheckpoint(DamagedCheckpoint):
+    """The file is whole, but nothing can be learnt from its weights."""
+
+
+def _read_healthy(path: Path, config: TrainConfig) -> dict[str, Any]:
+    contents = read_checkpoint(path)
+    weights = {name: value.float() for name, value in model_weights(contents).items()}
+    if config.optim.clamp_scalars:  # drifted scales are about to be moved inside the clamp
+        weights = {name: value for name, value in weights.items() if value.numel() > 1 or not value.isfinite()}
+    if config.safety.guard and (fault := WeightCheck(weights).fault()):
+        raise _DivergedCheckpoint(f"{path} holds a diverged model: {fault}. Use an earlier checkpoint.")
+    return contents

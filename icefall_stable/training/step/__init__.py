@@ -1,0 +1,1 @@
+"""The parts of a step: the objective, its passes, precision, the optimizer and the exchange between ranks."""

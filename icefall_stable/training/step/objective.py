@@ -1,0 +1,178 @@
+"""What training minimises: the simple loss, the pruned loss and, optionally, CTC, for each utterance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from icefall_stable import losses
+from icefall_stable.data.batch import Batch
+from icefall_stable.model.conformer.config import encoder_frames
+from icefall_stable.model.transducer import Transducer
+from icefall_stable.options import check_options, option
+
+BLANK = 0
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+LOSS_NAMES = ("loss", "simple_loss", "pruned_loss", "ctc_loss")
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """Loss."""
+
+    prune_range: int = option(5, "width of the pruning band, in tokens", minimum=1)
+    prune_bounds: str = option("paper", "how the band is chosen", choices=("paper", "legacy", "search"))
+    rnnt_type: str = option("regular", "lattice topology", choices=("regular", "modified", "constrained"))
+    lm_scale: float = option(0.25, "weight of the LM-only term of the simple loss", minimum=0, maximum=1)
+    am_scale: float = option(0.0, "weight of the AM-only term of the simple loss", minimum=0, maximum=1)
+    simple_loss_scale: float = option(0.5, "weight of the simple loss", minimum=0)
+    ctc_loss_scale: float = option(0.0, "weight of the auxiliary CTC loss; 0 turns its head off", minimum=0)
+    delay_penalty: float = option(0.0, "reward for emitting early, applied after twice --warm-step", minimum=0)
+    warm_step: int = option(3000, "steps of layer warm-up; the pruned loss has full weight after twice this", minimum=0)
+    loss_backend: str = option("auto", "what runs the losses", choices=("auto", "native", "k2", "torch"))
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    def warmup(self, step: int | None) -> float:
+        """The share of the warm-up that has passed at `step`; None stands for a fully trained model."""
+        return 2.0 if step is None or self.warm_step == 0 else min(2.0, step / self.warm_step)
+
+    def pruned_loss_scale(self, step: int | None) -> float:
+        """The band is meaningless until the simple loss has learnt an alignment, so its loss enters in two stages."""
+        return (0.0, 0.1, 1.0)[int(self.warmup(step))]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A batch with the tokens of its transcripts."""
+
+    batch: Batch
+    tokens: list[list[int]]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def cut_ids(self) -> list[str]:
+        return self.batch.cut_ids
+
+    def select(self, indices: Sequence[int]) -> "Examples":
+        if list(indices) == list(range(len(self))):
+            return self
+        return Examples(self.batch.select(list(indices)), [self.tokens[index] for index in indices])
+
+
+@dataclass(frozen=True)
+class ModelOutputs:
+    """What the losses read."""
+
+    simple_am: Tensor  # (N, T, V)
+    simple_lm: Tensor  # (N, S + 1, V)
+    am: Tensor  # (N, T, J)
+    lm: Tensor  # (N, S + 1, J)
+    ctc_logits: Tensor | None  # (N, T, V)
+    symbols: Tensor  # (N, S)
+    boundary: Tensor  # (N, 4)
+
+
+@dataclass(frozen=True)
+class UtteranceLosses:
+    """`terms` is (4, N), in the order of LOSS_NAMES. `lattice` has the occupancies and the band."""
+
+    terms: Tensor
+    lattice: losses.TransducerLosses
+
+    @property
+    def total(self) -> Tensor:
+        return self.terms[0]
+
+
+def ctc_frames_needed(tokens: Sequence[int]) -> int:
+    """CTC needs a frame for each token, and a blank between equal neighbours."""
+    return len(tokens) + sum(left == right for left, right in pairwise(tokens))
+
+
+class Objective:
+    """Runs the model and the losses on examples that have passed screening."""
+
+    def __init__(self, model: Transducer, config: LossConfig, precision: str = "fp32") -> None:
+        self.model = model
+        self.config = config
+        self.precision = precision
+        self.device = next(model.parameters()).device
+
+    def __call__(self, examples: Examples, step: int | None) -> UtteranceLosses:
+        """The losses with the warm-up of `step`. Validation passes None."""
+        config, output = self.config, self.model.joiner.output_linear
+        outputs = self.run_model(examples, step)
+        with losses.use_backend(config.loss_backend):
+            lattice = losses.transducer_losses(
+                outputs.simple_am,
+                outputs.simple_lm,
+                outputs.am,
+                outputs.lm,
+                output.get_weight(),
+                output.get_bias(),
+                outputs.symbols,
+                outputs.boundary,
+                termination_symbol=BLANK,
+                s_range=config.prune_range,
+                bounds=config.prune_bounds,
+                rnnt_type=config.rnnt_type,
+                lm_only_scale=config.lm_scale,
+                am_only_scale=config.am_scale,
+                delay_penalty=config.delay_penalty if config.warmup(step) >= 2 else 0.0,
+                expect_pruned_grad=config.pruned_loss_scale(step) > 0,
+            )
+            ctc = self._ctc_losses(outputs, examples)
+        total = (
+            config.simple_loss_scale * lattice.simple
+            + config.pruned_loss_scale(step) * lattice.pruned
+            + config.ctc_loss_scale * ctc
+        )
+        return UtteranceLosses(torch.stack([total, lattice.simple, lattice.pruned, ctc]), lattice)
+
+    def run_model(self, examples: Examples, step: int | None) -> ModelOutputs:
+        model, batch = self.model, examples.batch
+        decoder_input, boundary = self._targets(examples.tokens, self._frames(examples))
+        with self._autocast():
+            encoder_out, _ = model.encoder(batch.features.to(self.device), batch.lengths, self.config.warmup(step))
+            decoder_out = model.decoder(decoder_input)
+            return ModelOutputs(
+                model.simple_am_proj(encoder_out),
+                model.simple_lm_proj(decoder_out),
+                model.joiner.encoder_proj(encoder_out),
+                model.joiner.decoder_proj(decoder_out),
+                model.ctc_output(encoder_out) if model.ctc_output and self.config.ctc_loss_scale else None,
+                decoder_input[:, 1:],
+                boundary,
+            )
+
+    def _frames(self, examples: Examples) -> Tensor:
+        return encoder_frames(examples.batch.lengths, self.model.config.subsampling_factor)
+
+    def _autocast(self) -> torch.autocast:
+        dtype = AUTOCAST_TYPES.get(self.precision)
+        return torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None)
+
+    def _targets(self, tokens: list[list[int]], frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The decoder's input (N, S + 1), which is blank followed by the tokens, and the boundary (N, 4)."""
+        rows = [torch.tensor([BLANK, *row]) for row in tokens]
+        boundary = torch.zeros(len(tokens), 4, dtype=torch.int64)
+        boundary[:, 2] = torch.tensor([len(row) for row in tokens])
+        boundary[:, 3] = frames
+        return pad_sequence(rows, batch_first=True, padding_value=BLANK).to(self.device), boundary.to(self.device)
+
+    def _ctc_losses(self, outputs: ModelOutputs, examples: Examples) -> Tensor:
+        """(N,) CTC losses. An utterance with too few frames, which screening has named, has no CTC term."""
+        if outputs.ctc_logits is None:
+            return torch.zeros(len(examples), device=self.device)
+        log_probs = outputs.ctc_logits.float().log_softmax(dim=-1).transpose(0, 1)
+        frames, lengths = self._frames(examples), torch.tensor([len(row) for row in examples.tokens])
+        ctc = losses.ctc_loss(log_probs, outputs.symbols, frames, lengths, blank=BLANK, reduction="none")
+        too_few_frames = torch.tensor([ctc_frames_needed(row) for row in examples.tokens]) > frames
+        return ctc.masked_fill(too_few_frames.to(self.device), 0.0)

@@ -1,0 +1,151 @@
+"""Forward and backward passes over one rank's examples, in as many pieces as memory demands."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from icefall_stable.training.step.metrics import Totals
+from icefall_stable.training.step.objective import LOSS_NAMES, Examples, Objective
+
+# A transcript this long, with more tokens than twice any encoder length, runs alone: the rest would be padded to it.
+_OUTLIER_TOKENS = 200
+
+
+@dataclass
+class Pass:
+    """What one pass found. The dictionaries map an utterance's index to the reason why it failed."""
+
+    totals: Totals = field(default_factory=Totals)
+    gradient_norm: float = 0.0
+    non_finite: dict[int, str] = field(default_factory=dict)
+    out_of_memory: dict[int, str] = field(default_factory=dict)
+    pieces_after_split: int = 0
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def preserved_random_state(device: torch.device) -> Iterator[None]:
+    state = random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(state)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    )
+
+
+def tensor_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """The L2 norm of each tensor, from one batched call."""
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(list(tensors)))
+
+
+class Passes:
+    """Runs the objective. The same examples, step and seed give the same pass, which is what makes dumps replay."""
+
+    def __init__(self, objective: Objective, measure_gradient: bool = True) -> None:
+        self.objective = objective
+        self.measure_gradient = measure_gradient
+        self.parameters = [parameter for parameter in objective.model.parameters() if parameter.requires_grad]
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def scale_gradients(self, factor: float) -> None:
+        if factor != 1.0 and (gradients := self.gradients()):
+            torch._foreach_mul_(gradients, factor)
+
+    def run(self, examples: Examples, step: int | None, seed: int, loss_scale: float = 1.0) -> Pass:
+        """Leave the gradient of the summed loss in the parameters, unless autograd is off.
+
+        A piece that runs out of memory is halved, and the pass starts again because the gradients hold a part of it.
+        """
+        pieces, result = self._first_pieces(examples), Pass()
+        while True:
+            seed_everything(seed)
+            self.clear_gradients()
+            terms, failed = self._run_pieces(examples, pieces, step, loss_scale)
+            if failed is None:
+                break
+            piece = pieces.pop(len(terms))
+            if len(piece) == 1:
+                result.out_of_memory[piece[0]] = failed
+            else:
+                pieces[len(terms) : len(terms)] = [piece[: len(piece) // 2], piece[len(piece) // 2 :]]
+                result.pieces_after_split = len(pieces)
+        if pieces:
+            self.scale_gradients(1 / loss_scale)
+            result.gradient_norm = self._gradient_norm()
+            self._add_losses(result, examples, [index for piece in pieces for index in piece], torch.cat(terms, dim=1))
+        return result
+
+    def norms_alone(self, examples: Examples, step: int, seed: int, loss_scale: float = 1.0) -> list[float | None]:
+        """Each utterance's own gradient norm, or None where its pass raises."""
+        norms: list[float | None] = []
+        for index in range(len(examples)):
+            try:
+                norms.append(self.run(examples.select([index]), step, seed, loss_scale).gradient_norm)
+            except Exception:
+                norms.append(None)
+        return norms
+
+    def _first_pieces(self, examples: Examples) -> list[list[int]]:
+        if len(examples) == 0:
+            return []
+        longest = int(examples.batch.lengths.max()) // self.objective.model.config.subsampling_factor
+        alone = [index for index, row in enumerate(examples.tokens) if len(row) > max(_OUTLIER_TOKENS, 2 * longest)]
+        together = [index for index in range(len(examples)) if index not in alone]
+        return [piece for piece in (together, *([index] for index in alone)) if piece]
+
+    def _run_pieces(
+        self, examples: Examples, pieces: list[list[int]], step: int | None, loss_scale: float
+    ) -> tuple[list[Tensor], str | None]:
+        """The (4, n) losses of the pieces that finished, and the message of the one that then ran out of memory."""
+        terms = []
+        try:
+            for piece in pieces:
+                terms.append(self._run_piece(examples.select(piece), step, loss_scale))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return terms, (str(error) or "out of memory").splitlines()[0][:200]
+        return terms, None
+
+    def _run_piece(self, examples: Examples, step: int | None, loss_scale: float) -> Tensor:
+        losses = self.objective(examples, step)
+        if torch.is_grad_enabled():
+            (losses.total.sum() * loss_scale).backward()
+        return losses.terms.detach()
+
+    def _gradient_norm(self) -> float:
+        gradients = self.gradients() if self.measure_gradient else []
+        return float(tensor_norms(gradients).norm()) if gradients else 0.0
+
+    def _add_losses(self, result: Pass, examples: Examples, order: list[int], terms: Tensor) -> None:
+        frames = (examples.batch.lengths // self.objective.model.config.subsampling_factor).tolist()
+        for index, values in zip(order, terms.T.tolist(), strict=True):
+            losses = dict(zip(LOSS_NAMES, values, strict=True))
+            if all(map(math.isfinite, values)):
+                result.totals += Totals(**losses, frames=frames[index], utterances=1)
+            else:
+                bad = [f"{name} is {value}" for name, value in losses.items() if not math.isfinite(value)]
+                result.non_finite[index] = ", ".join(bad[1:] or bad)

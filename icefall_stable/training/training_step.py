@@ -1,0 +1,149 @@
+"""One training step: screen the batch, get a gradient, let the guard decide, and update the weights."""
+
+import hashlib
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from icefall_stable.errors import UserError
+from icefall_stable.model.transducer import Transducer
+from icefall_stable.optim import Eden, Eve
+from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.diagnose.dumps import Dump, DumpWriter, needs_dump
+from icefall_stable.training.guard.decisions import Action, Decision, Guard
+from icefall_stable.training.guard.incidents import Incident
+from icefall_stable.training.guard.screening import Screen
+from icefall_stable.training.guard.triage import Report, Triage
+from icefall_stable.training.guard.weights import WeightCheck
+from icefall_stable.training.step.loss_scale import LossScale
+from icefall_stable.training.step.metrics import Totals
+from icefall_stable.training.step.objective import Examples, Objective
+from icefall_stable.training.step.passes import Passes
+from icefall_stable.training.step.ranks import Ranks
+
+
+class RefusedBatch(UserError):
+    """`--t-less-than-s error` has met such an utterance. All ranks raise this together."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    decision: Decision
+    reports: list[Report]
+
+    @property
+    def totals(self) -> Totals:
+        """What was trained on: nothing, if the step was not applied."""
+        applied = self.decision.action is Action.APPLY
+        return sum((report.totals for report in self.reports if applied), Totals())
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return [incident for report in self.reports for incident in report.incidents]
+
+    def counts(self) -> Counter[str]:
+        """What this step adds to its epoch's summary."""
+        counts = sum((incident.tally() for incident in self.incidents), Counter[str]())
+        counts["steps skipped"] += self.decision.action is not Action.APPLY
+        counts["tokens"] += sum(report.tokens for report in self.reports)
+        counts["unknown tokens"] += sum(report.unknown_tokens for report in self.reports)
+        return counts
+
+
+def step_seed(seed: int, step: int, rank: int) -> int:
+    """Each step draws from a seed of its own, so a resumed run needs no stored random state."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {step} {rank}".encode()).digest()[:7], "little")
+
+
+class TrainingStep:
+    """Owns the optimizer and the guard. It works without a trainer: `TrainingStep(model, TrainConfig()).run(...)`."""
+
+    def __init__(
+        self, model: Transducer, config: TrainConfig, ranks: Ranks | None = None, dumps: DumpWriter | None = None
+    ) -> None:
+        self.model, self.config, self.ranks, self.dumps = model, config, ranks or Ranks(), dumps
+        scalar_min, scalar_max = config.optim.clamp or (None, None)
+        self.optimizer = Eve(model.parameters(), config.optim.initial_lr, scalar_min=scalar_min, scalar_max=scalar_max)
+        self.scheduler = Eden(self.optimizer, config.optim.lr_batches, config.optim.lr_epochs)
+        self.lr_factor = 1.0  # lowered by each rollback
+        self.last_step = math.inf  # where --lr-fade ends
+        self.loss_scale = LossScale(enabled=config.optim.precision == "fp16")
+        self.guard = Guard(config.safety)
+        self.weight_check = WeightCheck(dict(model.named_parameters()))
+        self.screen = screen_for(model, config)
+        self.passes = Passes(
+            Objective(model, config.loss, config.optim.precision),
+            measure_gradient=config.safety.guard or self.loss_scale.enabled,
+        )
+
+    def run(self, examples: Examples, step: int, epoch: int, report: Report | None = None) -> StepResult:
+        """`step` and `epoch` count from 1. Whatever `report` already holds reaches the other ranks."""
+        report = report or Report()
+        self._set_schedule(step, epoch)
+        self._compute_gradient(examples, step, report)
+        self._record(examples, step, epoch, report)
+
+        reports = self.ranks.gather(report)
+        if error := next((report.user_error for report in reports if report.user_error), None):
+            raise RefusedBatch(error)
+        decision = self.guard.decide(reports)
+        if decision.action is Action.APPLY:
+            self.ranks.average_gradients(self.passes.parameters)
+            self.optimizer.step()
+            # The scale that one outsized gradient needed would make thousands of ordinary ones underflow.
+            usual = [report for report in reports if all(one.kind != "gradient-spike" for one in report.incidents)]
+            self.loss_scale.update(min((report.loss_scale for report in usual), default=math.inf))
+        self.passes.clear_gradients()
+        return StepResult(decision, reports)
+
+    def weights_fault(self) -> str | None:
+        return self.weight_check.fault() if self.config.safety.guard else None
+
+    def curves(self, result: StepResult) -> dict[str, float]:
+        curves = {"learning_rate": self.scheduler.get_last_lr()[0]}
+        curves["grad_norm"] = max(report.gradient_norm for report in result.reports)
+        return {**curves, "grad_scale": self.loss_scale.value} if self.loss_scale.enabled else curves
+
+    def _set_schedule(self, step: int, epoch: int) -> None:
+        fade = self.config.optim.fade(step, self.last_step)
+        self.scheduler.base_lrs = [self.config.optim.initial_lr * self.lr_factor * fade]
+        self.scheduler.step_epoch(epoch - 1)
+        self.scheduler.step_batch(step)
+        # Eve's decay ignores the rate, but a rate of 0 is asked for in order to leave the weights as they are.
+        decay = self.optimizer.defaults["weight_decay"] if self.config.optim.initial_lr else 0.0
+        self.optimizer.param_groups[0]["weight_decay"] = decay
+        if self.config.loss.pruned_loss_scale(step) != self.config.loss.pruned_loss_scale(step - 1):
+            self.guard.expect_larger_gradients()
+
+    def _compute_gradient(self, examples: Examples, step: int, report: Report) -> None:
+        # With broken weights any utterance may fail, and none of them would be to blame.
+        report.weights_fault = self.weights_fault()
+        if report.weights_fault:
+            return
+        try:
+            examples, report.incidents = self.screen(examples)
+        except UserError as error:
+            report.user_error = str(error)  # raised on all ranks together
+            return
+        triage = Triage(self.passes, self.loss_scale, step, self._seed(step), report)
+        if self.config.safety.guard:
+            triage.compute_gradient(examples, self.guard.usual_norm, self.guard.norm_limit)
+        else:
+            triage.compute_unchecked_gradient(examples)
+
+    def _record(self, examples: Examples, step: int, epoch: int, report: Report) -> None:
+        for incident in report.incidents:
+            incident.step, incident.epoch, incident.rank = step, epoch, self.ranks.rank
+        if self.dumps and (serious := list(filter(needs_dump, report.incidents))):
+            scale, limit = min(report.loss_scale, self.loss_scale.value), self.guard.norm_limit
+            self.dumps.write(Dump(examples, self.model, self.config, step, self._seed(step), scale, limit, serious))
+
+    def _seed(self, step: int) -> int:
+        return step_seed(self.config.seed, step, self.ranks.rank)
+
+
+def screen_for(model: Transducer, config: TrainConfig) -> Screen:
+    with_ctc = config.loss.ctc_loss_scale > 0
+    return Screen(model.config.subsampling_factor, config.safety.t_less_than_s, with_ctc, config.safety.guard)
