@@ -12,6 +12,7 @@ import torch
 from icefall_stable.losses.kernels.k2_recursion import K2Kernels
 from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.losses.kernels.reference import Kernels
+from icefall_stable.losses.self_check import find_mismatch
 from icefall_stable.native import build, library
 
 logger = logging.getLogger(__name__)
@@ -68,10 +69,8 @@ def try_backend(name: str, device: torch.device) -> Kernels | BackendError:
         kernels = _open_native(device) if name == "native" else _open_k2()
     except BackendError as error:
         return error
-    from icefall_stable.losses.self_check import find_mismatch  # it calls the losses, which import this module
-
     try:
-        # A thread of its own is outside the caller's no_grad, inference mode, autocast and hooks.
+        # A thread of its own is outside the caller's autocast and dispatch modes.
         with ThreadPoolExecutor(1) as pool:
             mismatch = pool.submit(find_mismatch, kernels, device).result()
     except (RuntimeError, AssertionError) as error:

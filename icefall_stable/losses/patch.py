@@ -4,22 +4,16 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from icefall_stable.losses import bounds, pruned, recursion, simple
 from icefall_stable.losses.backends import K2_REMEDY, BackendError
 
-K2_NAMES = (
-    "do_rnnt_pruning",
-    "get_rnnt_logprobs",
-    "get_rnnt_logprobs_joint",
-    "get_rnnt_logprobs_pruned",
-    "get_rnnt_logprobs_smoothed",
-    "get_rnnt_prune_ranges",
-    "get_rnnt_prune_ranges_deprecated",
-    "mutual_information_recursion",
-    "rnnt_loss",
-    "rnnt_loss_pruned",
-    "rnnt_loss_simple",
-    "rnnt_loss_smoothed",
+_REPLACEMENTS = (
+    *(bounds.get_rnnt_prune_ranges, bounds.get_rnnt_prune_ranges_deprecated, recursion.mutual_information_recursion),
+    *(simple.get_rnnt_logprobs, simple.get_rnnt_logprobs_smoothed, simple.rnnt_loss_simple, simple.rnnt_loss_smoothed),
+    *(pruned.get_rnnt_logprobs_joint, pruned.get_rnnt_logprobs_pruned, pruned.rnnt_loss, pruned.rnnt_loss_pruned),
+    pruned.do_rnnt_pruning,
 )
+K2_NAMES = tuple(function.__name__ for function in _REPLACEMENTS)
 
 _originals: dict[tuple[ModuleType, str], Any] = {}
 
@@ -35,12 +29,11 @@ def patch_k2() -> None:
         raise BackendError(
             f"There is no k2 to patch ({error}). Either {K2_REMEDY}, or call the same names in icefall_stable.losses."
         ) from error
-    ours = import_module("icefall_stable.losses")
     for module in modules:
-        for name in K2_NAMES:
+        for name, function in zip(K2_NAMES, _REPLACEMENTS, strict=True):
             if hasattr(module, name):
                 _originals.setdefault((module, name), getattr(module, name))
-                setattr(module, name, getattr(ours, name))
+                setattr(module, name, function)
 
 
 def unpatch_k2() -> None:

@@ -67,7 +67,7 @@ def test_a_wrong_kernel_is_found_and_avoided(cpu_library, monkeypatch, caplog, e
         for name in ("smoothed", "fused"):
             assert_close(run(losses, name, p), expect(name, p))
     assert caplog.text.count("NOT USING the native loss back end") == 1
-    with pytest.raises(losses.BackendError, match="self-check failed"), losses.use_backend("native"):
+    with pytest.raises(losses.BackendError, match=f"kernel {entry_point} gives"), losses.use_backend("native"):
         losses.backend_name("cpu")
 
 

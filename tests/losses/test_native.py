@@ -126,7 +126,7 @@ def test_without_a_compiler_the_build_succeeds_and_one_notice_is_given(checkout)
     built = python(checkout, "setup.py", "-q", "build_ext", "--inplace", CXX="no-such-compiler")
     assert built.stderr.count("no C++ compiler was found") == 1
     program = (
-        "import torch; from icefall_stable import losses; from icefall_stable.losses.library import load_library\n"
+        "import torch; from icefall_stable import losses; from icefall_stable.native.library import load_library\n"
         "assert load_library('model') is None\n"
         "for _ in range(2): print((-losses.ctc_loss(torch.zeros(2, 1, 2), torch.tensor([1]), [2], [1])).exp().item())"
     )
