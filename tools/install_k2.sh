@@ -51,7 +51,7 @@ build_second_env() {
     version=$("$python" -c 'import sys; print("{}.{}".format(*sys.version_info))') || fail "cannot run $python."
     [[ $version == 3.1[01] && $(uname -sm) == "Linux x86_64" ]] ||
         fail "k2 1.23.4 needs x86-64 Linux and Python 3.10 or 3.11, not $version. Name another with --python."
-    stamp=$(cat "$root/pyproject.toml" "$root/tools/install_k2.sh" | cksum)
+    stamp=$({ cat "$root/pyproject.toml" "$root/tools/install_k2.sh" && echo "$root"; } | cksum)
     if [[ $(cat "$env_dir/.complete" 2>/dev/null) != "$stamp" ]]; then
         [[ -x $env_dir/bin/pip ]] || "$python" -m venv "$env_dir"
         wheels=$env_dir/wheels
