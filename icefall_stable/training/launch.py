@@ -6,7 +6,8 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
@@ -92,16 +93,16 @@ def _check_ranks_agree(trainer: Trainer, ranks: Ranks) -> None:
 
 
 def _train_in_new_processes(config: TrainConfig, adapt: Adapter | None) -> None:
-    """icefall's --world-size. Stop signals are passed on, and the ranks' errors are raised here, once."""
+    """icefall's --world-size. Stop signals are passed on, and the ranks' errors are raised here, once.
+
+    torch's `elastic_launch` kills all ranks 30 s after one has died, too soon for rank 0 to save a large model.
+    """
     _check_port_is_free(config.master_port)
-    errors = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    stop, raised = StopSignal(), []
+    errors, stop = torch.multiprocessing.get_context("spawn").SimpleQueue(), StopSignal()
     with stop.caught():
-        arguments = (config, adapt, errors)
-        context: Any = torch.multiprocessing.spawn(_child, arguments, nprocs=config.world_size, join=False)
-        _wait_for(context.processes, stop, lambda: raised.append(errors.get()) if not errors.empty() else None)
-    while not errors.empty():
-        raised.append(errors.get())
+        context: Any = torch.multiprocessing.spawn(_child, (config, adapt, errors), config.world_size, join=False)
+        _wait_for(context.processes, stop)
+    raised = [errors.get() for _ in iter(errors.empty, True)]
     if cause := next((error for error in raised if not isinstance(error, RankLost)), None):
         raise cause
     if stop.number:  # it came before the ranks had begun to train, or after they had finished
@@ -114,18 +115,17 @@ def _train_in_new_processes(config: TrainConfig, adapt: Adapter | None) -> None:
         raise raised[0]
 
 
-def _wait_for(processes: list[Any], stop: StopSignal, collect: Callable[[], None]) -> None:
-    deadline, passed_on = float("inf"), False
-    while alive := [process for process in processes if process.is_alive()]:
-        alive[0].join(timeout=0.2)
-        collect()
-        if len(alive) < len(processes):
-            deadline = min(deadline, time.monotonic() + _SECONDS_TO_SAVE_AFTER_A_CRASH)
-        number = signal.SIGKILL if time.monotonic() > deadline else 0 if passed_on else stop.number
-        for process in alive if number else ():
-            passed_on = True
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, number)
+def _wait_for(processes: list[Any], stop: StopSignal) -> None:
+    while all(process.is_alive() for process in processes) and not stop.number:
+        time.sleep(0.1)
+    for process in processes:
+        if stop.number and process.is_alive():
+            os.kill(process.pid, stop.number)
+    wait([process.sentinel for process in processes])
+    for process in processes:
+        process.join(_SECONDS_TO_SAVE_AFTER_A_CRASH)
+        process.kill()
+        process.join()
 
 
 def _check_port_is_free(port: int) -> None:
