@@ -1,6 +1,5 @@
 """Reading any file that soundfile knows as float32 mono at 16 kHz. The decoded length counts, not the header's."""
 
-import functools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+import soxr
 
 from icefall_stable.errors import UserError
 
@@ -20,7 +20,6 @@ AUDIO_SUFFIXES = (
 )
 
 _BLOCK_SAMPLES = 1 << 19
-_FILTER_ZEROS = 16  # zero crossings on each side of the resampling filter
 
 
 class AudioError(UserError):
@@ -97,12 +96,7 @@ def change_speed(samples: np.ndarray, factor: float) -> np.ndarray:
 
 def resample(samples: np.ndarray, ratio: Fraction) -> np.ndarray:
     """ceil(n * ratio) samples from n."""
-    if ratio == 1 or not len(samples):
-        return samples
-    from scipy.signal import resample_poly  # takes a second to import, and 16 kHz audio never needs it
-
-    up, down = ratio.numerator, ratio.denominator
-    return resample_poly(samples, up, down, window=_low_pass(max(up, down))).astype(np.float32, copy=False)
+    return samples if ratio == 1 else np.concatenate([np.zeros(0, np.float32), *resample_blocks([samples], ratio)])
 
 
 def resample_blocks(blocks: Iterable[np.ndarray], ratio: Fraction) -> Iterator[np.ndarray]:
@@ -110,25 +104,14 @@ def resample_blocks(blocks: Iterable[np.ndarray], ratio: Fraction) -> Iterator[n
     if ratio == 1:
         yield from blocks
         return
-    up, down = ratio.numerator, ratio.denominator
-    # Pieces start at multiples of `down`, where input and output samples coincide, and overlap by the filter's reach.
-    reach = down * math.ceil((_FILTER_ZEROS * max(up, down) / up + 1) / down)
-    pending, done = np.zeros(0, np.float32), 0
+    stream, owed = soxr.ResampleStream(ratio.denominator, ratio.numerator, num_channels=1), Fraction(0)
     for block in blocks:
-        ready = (len(pending) - reach) // down * down
-        if ready >= done + reach:
-            yield resample(pending, ratio)[done * up // down : ready * up // down]
-            pending, done = pending[ready - reach :], reach
-        pending = np.concatenate([pending, block])
-    if len(pending):
-        yield resample(pending, ratio)[done * up // down :]
-
-
-@functools.lru_cache(maxsize=8)
-def _low_pass(period: int) -> np.ndarray:
-    from scipy.signal import firwin
-
-    return firwin(2 * _FILTER_ZEROS * period + 1, 1 / period, window=("kaiser", 6.0)).astype(np.float32)
+        piece = stream.resample_chunk(np.ascontiguousarray(block, np.float32))
+        owed += len(block) * ratio - len(piece)
+        if len(piece):
+            yield piece
+    if owed > 0:  # soxr rounds the length, so silence is added and the excess is cut
+        yield stream.resample_chunk(np.zeros(math.ceil(2 / ratio), np.float32), last=True)[: math.ceil(owed)]
 
 
 def _reason(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,17 @@ class Problem:
 
 
 Record = Utterance | Problem
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A corpus as preparation sees it. `fetch` puts it on the disk if it is not there; `read` goes through it."""
+
+    name: str
+    language: str
+    read: Callable[[], Iterable[Record]]
+    fetch: Callable[[], object] = lambda: None
+    has_few_sentences: bool = False  # such as commands, which every split rightly repeats
 
 
 def split_role(split: str) -> str | None:

@@ -69,7 +69,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.send_error(404)
         if not (body := self.publisher.files[name][start:]):
             return self.send_error(416)
-        self.send_response(206 if start else 200)
+        self.send_response(206 if wanted and self.publisher.knows_ranges else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body[: self.publisher.bytes_per_connection])

@@ -100,7 +100,7 @@ def test_the_stored_features_of_a_prepared_folder_are_checked(tmp_path, check):
 
 
 def test_the_plain_report_keeps_control_characters_from_the_terminal(tmp_path, capsys):
-    (tmp_path / "t.csv").write_text("id,audio,text\n\x1b[2Jbad,a.wav,x\n")
+    (tmp_path / "t.csv").write_text(f"id,audio,text\n\x1b[2Jbad,a.wav,{'x' * 200}\n")
     assert main(["check-data", str(tmp_path / "t.csv"), "--num-jobs", "1"]) == 1
     report = capsys.readouterr().out
     assert "\\x1b[2Jbad: unreadable" in report and "\x1b" not in report

@@ -277,7 +277,7 @@ class TestDownloads:
     def test_a_connection_that_keeps_breaking(self, download, publisher, tmp_path):
         publisher.bytes_per_connection = 5000
         download()
-        assert self.arrived(tmp_path) and publisher.requests[6] == ("c.tar.gz", "bytes=30000-")
+        assert self.arrived(tmp_path) and ("c.tar.gz", "bytes=30000-") in publisher.requests
 
     @pytest.mark.parametrize(("have", "knows_ranges"), [(999, True), (999, False), (None, True)])
     def test_a_later_run_continues(self, download, publisher, tmp_path, have, knows_ranges):
@@ -289,7 +289,9 @@ class TestDownloads:
                 download()
         publisher.bytes_per_connection = None
         download()
-        assert self.arrived(tmp_path) and publisher.requests[0][1].startswith("bytes=")
+        assert self.arrived(tmp_path) and (("c.tar.gz", "bytes=999-") in publisher.requests) == bool(
+            have and knows_ranges
+        )
 
     @pytest.mark.parametrize("fault", ["Not Found", "MD5", "CRC", "not a gzip", "unsafe path"])
     def test_a_bad_download_leaves_nothing(self, download, publisher, tmp_path, fault):

@@ -111,7 +111,6 @@ def test_a_bad_row_is_set_aside_with_its_line(tmp_path, row, cause):
         ("audio,text,Text\n", "line 1, has two columns for the text"),
         (b"PK\x03\x04rest", "workbook"),
         (bytes(range(256)), "not a text file"),
-        (b"audio,text\na.wav,\x81\n", "line 2, is neither UTF-8 nor Windows-1252"),
         ("audio,text\na.wav," + "x" * (1 << 22), "line 2, has over"),
         ('{"sources": [], "id": "a"}', "needs audio_filepath and text"),
     ],

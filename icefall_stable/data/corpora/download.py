@@ -5,9 +5,9 @@ import hashlib
 import http.client
 import logging
 import shutil
+import socket
 import tarfile
 import time
-import urllib.error
 import urllib.request
 import zlib
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 ATTEMPTS = 4  # in a row that bring no new byte
 RETRY_SECONDS = 1.0
 
-_TIMEOUT_SECONDS = 30
+_TIMEOUT = 30  # seconds
 _BLOCK_BYTES = 1 << 20
 
 
@@ -68,7 +68,7 @@ def fetch(archive: Archive, config: DownloadConfig) -> None:
         raise UserError(message) from error
     try:
         _unpack(path, archive.inner, target)
-    except (tarfile.TarError, EOFError, zlib.error, ValueError) as error:
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
         if ours:
             path.unlink()
         remedy = "It was removed; run this again" if ours else "Remove it and run this again"
@@ -79,21 +79,8 @@ def _download(url: str, path: Path, checksums_url: str | None) -> None:
     if not url.startswith(("http://", "https://")):
         raise ValueError("the address must start with http:// or https://")
     partial = path.with_name(path.name + ".part")
-    partial.touch()
-    logger.info("Downloading %s%s", url, f", from byte {partial.stat().st_size}" if partial.stat().st_size else "")
-    failures = furthest = 0
-    while True:
-        try:
-            _continue_download(url, partial)
-            break
-        except (OSError, http.client.HTTPException) as error:
-            size = partial.stat().st_size
-            failures, furthest = 1 if size > furthest else failures + 1, max(size, furthest)
-            if failures == ATTEMPTS or (isinstance(error, urllib.error.HTTPError) and error.code < 500):
-                if not size:
-                    partial.unlink()
-                raise
-            time.sleep(RETRY_SECONDS * failures)
+    logger.info("Downloading %s", url)
+    _download_with_retries(url, partial)
     expected = checksums_url and _published_md5(checksums_url, url.rsplit("/", 1)[1])
     if expected and _md5(partial) != expected:
         partial.unlink()
@@ -101,28 +88,38 @@ def _download(url: str, path: Path, checksums_url: str | None) -> None:
     partial.replace(path)
 
 
-def _continue_download(url: str, partial: Path) -> None:
-    have = partial.stat().st_size
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
-    try:
-        response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
-    except urllib.error.HTTPError as error:
-        if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and have:
-            return  # nothing is left to fetch; the checks decide whether the file is right
-        raise
-    with response, partial.open("ab" if response.status == http.HTTPStatus.PARTIAL_CONTENT else "wb") as file:
-        length = int(response.headers.get("Content-Length", 0))
-        if length > (free := shutil.disk_usage(partial.parent).free):
-            raise ValueError(f"it needs {length / 1e9:.1f} GB and the disk has {free / 1e9:.1f} GB free")
-        blocks = iter(lambda: response.read(_BLOCK_BYTES), b"")
-        received = sum(map(file.write, track(blocks, f"{partial.stem} (MiB)", -(-length // _BLOCK_BYTES) or None)))
-        if received < length:
-            raise ConnectionError(f"the connection closed {length - received} bytes before the end")
+def _download_with_retries(url: str, partial: Path) -> None:
+    """Alone, lhotse never times out, takes a closed connection for the end, and trusts a server to know ranges."""
+    from lhotse.utils import resumable_download
+
+    with urllib.request.urlopen(urllib.request.Request(url, headers={"Range": "bytes=0-"}), timeout=_TIMEOUT) as reply:
+        size, resumable = int(reply.headers.get("Content-Length", 0)), reply.status == http.HTTPStatus.PARTIAL_CONTENT
+    partial.touch()
+    if size - partial.stat().st_size > (free := shutil.disk_usage(partial.parent).free):
+        raise ValueError(f"it needs {size / 1e9:.1f} GB and the disk has {free / 1e9:.1f} GB free")
+    failures, furthest, usual_timeout = 0, 0, socket.getdefaulttimeout()
+    while not size or partial.stat().st_size != size:
+        try:
+            socket.setdefaulttimeout(_TIMEOUT)
+            if not resumable:
+                partial.write_bytes(b"")
+            resumable_download(url, partial)
+            if partial.stat().st_size < size:
+                raise ConnectionError("the connection closed before the end")
+            return
+        except (OSError, http.client.HTTPException):
+            failures = 1 if partial.stat().st_size > furthest else failures + 1
+            furthest = max(furthest, partial.stat().st_size)
+            if failures == ATTEMPTS:
+                raise
+            time.sleep(RETRY_SECONDS * failures)
+        finally:
+            socket.setdefaulttimeout(usual_timeout)
 
 
 def _published_md5(url: str, name: str) -> str | None:
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
             lines = response.read(_BLOCK_BYTES).decode(errors="replace").splitlines()
     except (OSError, http.client.HTTPException):
         lines = []
@@ -160,23 +157,18 @@ def _unpack(path: Path, inner: str, target: Path) -> None:
 
 
 def _extract(path: Path, folder: Path) -> Iterator[None]:
-    """Write the archive's plain files, and nothing outside `folder`. Links are not followed or made."""
-    try:
-        with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # or it would remember millions of them
-                name = PurePosixPath(member.name)
-                if name.is_absolute() or ".." in name.parts:
-                    raise ValueError(f"it has the unsafe path {member.name!r}")
-                if member.isfile() and (contents := archive.extractfile(member)):
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    with (folder / name).open("wb") as file:
-                        shutil.copyfileobj(contents, file)
-                elif not member.isdir():
-                    logger.warning("%r in %s is not a plain file and is left out.", member.name, path.name)
-                yield
-            # gzip checks its checksum only at the very end, which tarfile stops short of.
-            while stream.read(_BLOCK_BYTES):
-                pass
-    except gzip.BadGzipFile as error:
-        raise ValueError(str(error)) from error
+    """Write the archive's plain files, and nothing outside `folder`. lhotse's `safe_extract` would make links."""
+    with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # or it would remember millions of them
+            name = PurePosixPath(member.name)
+            if name.is_absolute() or ".." in name.parts:
+                raise ValueError(f"it has the unsafe path {member.name!r}")
+            if member.isfile():
+                archive.extract(member, folder, set_attrs=False)
+            elif not member.isdir():
+                logger.warning("%r in %s is not a plain file and is left out.", member.name, path.name)
+            yield
+        # gzip checks its checksum only at the very end, which tarfile stops short of.
+        while stream.read(_BLOCK_BYTES):
+            pass

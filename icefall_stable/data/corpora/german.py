@@ -6,8 +6,7 @@ from pathlib import Path
 
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
 from icefall_stable.data.corpora.unlisted import warn_of_unlisted
-from icefall_stable.data.preparation.config import Corpus
-from icefall_stable.data.records import Problem, Record, Utterance
+from icefall_stable.data.records import Corpus, Problem, Record, Utterance
 from icefall_stable.data.sources.paths import find_audio
 from icefall_stable.data.sources.table import read_ids_and_texts, read_table
 from icefall_stable.errors import UserError

@@ -1,10 +1,8 @@
-"""The flags of preparation, and what it needs to know about a corpus."""
+"""The flags of preparation."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from icefall_stable.data.records import Record
 from icefall_stable.data.workers import usable_cores
 from icefall_stable.errors import UserError
 from icefall_stable.options import check_options, option
@@ -59,17 +57,6 @@ class PrepareConfig:
         check_options(self)
         if self.stage > self.stop_stage:
             raise UserError(f"--stage {self.stage} comes after --stop-stage {self.stop_stage}, so nothing would run.")
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """A corpus as the pipeline sees it. `fetch` puts it on the disk if it is not there; `read` goes through it."""
-
-    name: str
-    language: str
-    read: Callable[[], Iterable[Record]]
-    fetch: Callable[[], object] = lambda: None
-    has_few_sentences: bool = False  # such as commands, which every split rightly repeats
 
 
 def count_workers(num_jobs: int | None) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from icefall_stable.console import format_table, track
 from icefall_stable.data.cuts import ARCHIVE_PREFIX
 from icefall_stable.data.manifest import read_jsonl, write_jsonl
-from icefall_stable.data.preparation.config import SPEEDS, Corpus, PrepareConfig, count_workers
+from icefall_stable.data.preparation.config import SPEEDS, PrepareConfig, count_workers
 from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.preparation.noise import read_noise
 from icefall_stable.data.preparation.report import REPORT_NAME, write_report
@@ -27,14 +27,14 @@ from icefall_stable.data.prepared import (
     find_manifests,
     read_description,
 )
-from icefall_stable.data.records import Problem, Utterance, printable, split_role
+from icefall_stable.data.records import Corpus, Problem, Utterance, printable, split_role
 from icefall_stable.errors import UserError
 from icefall_stable.files import PARTIAL_PREFIX, write_json
 
 logger = logging.getLogger(__name__)
 
 # Where a killed run leaves half-written files. Others may be writing elsewhere in the data folder.
-_WRITTEN = (
+_PARTIAL_FILE_PATTERNS = (
     *(
         f"{place}/{{}}*"
         for place in (MANIFEST_FOLDER, f"{MANIFEST_FOLDER}/*feats", "stages", "lang_*", "command-output")
@@ -55,7 +55,7 @@ def prepare(corpus: Corpus, config: PrepareConfig) -> None:
         ("train the tokenizer", preparation.train_tokenizer),
         ("compare tokens with frames", lambda: report_tokens(config)),
     ]
-    with preparation.owning_the_folder():
+    with preparation.lock_folder():
         for number, (name, run) in enumerate(stages):
             if run and config.stage <= number <= config.stop_stage:
                 logger.info("Stage %d: %s", number, name)
@@ -73,7 +73,7 @@ class _Preparation:
         self.shard_list = config.data_dir / "stages" / "shards.json"
 
     @contextmanager
-    def owning_the_folder(self) -> Iterator[None]:
+    def lock_folder(self) -> Iterator[None]:
         """Refuse a folder that holds another corpus or is being prepared, and clear up after a run that was killed."""
         folder = self.config.data_dir
         description = read_description(folder)
@@ -93,7 +93,7 @@ class _Preparation:
                 raise UserError(f"Another preparation is writing to {folder}. Wait for it to end.") from None
             except OSError as error:
                 logger.warning("%s cannot be locked (%s). Run only one preparation in it.", folder, error.strerror)
-            for pattern in _WRITTEN:
+            for pattern in _PARTIAL_FILE_PATTERNS:
                 for partial in folder.glob(pattern.format(PARTIAL_PREFIX)):
                     partial.unlink(missing_ok=True)
             yield
@@ -116,21 +116,21 @@ class _Preparation:
             )
 
     def compute_features(self) -> None:
-        total = sum(1 for _ in self._listed("audio"))
-        utterances = (Utterance(**fields) for fields in self._listed("audio"))
+        total = sum(1 for _ in self._read_listing("audio"))
+        utterances = (Utterance(**fields) for fields in self._read_listing("audio"))
         speeds = SPEEDS if self.config.perturb_speed else SPEEDS[:1]
         names = make_shards(utterances, total, self.features_dir, speeds, count_workers(self.config.num_jobs))
         write_json(self.shard_list, names)
 
     def write_manifests(self) -> None:
-        names = json.loads(_needed(self.shard_list, stage=2).read_bytes())
-        problems = [Problem(**fields) for fields in self._listed("kind")]
+        names = json.loads(_stage_output(self.shard_list, stage=2).read_bytes())
+        problems = [Problem(**fields) for fields in self._read_listing("kind")]
         hold_out = HoldOut(self._usable_entries(names, problems), self.config.held_out_share)
         overlaps = Overlaps(not self.corpus.has_few_sentences, not hold_out.shares_speakers)
         sizes: dict[str, Counter[str]] = defaultdict(Counter)
         earlier = read_description(self.config.data_dir).get("splits", {})
         # Until all manifests are replaced they may disagree, so the folder is marked as not to be used.
-        self._describe(complete=False)
+        self._update_description(complete=False)
         with ExitStack() as files:
             writers = {}
             for entry in read_entries(self.features_dir, track(names, "Writing manifests", len(names))):
@@ -147,10 +147,10 @@ class _Preparation:
         for split in earlier.keys() - sizes.keys():
             self._manifest(split).unlink(missing_ok=True)
         write_report(self.config.data_dir / REPORT_NAME, [*problems, *overlaps.problems()])
-        self._describe(complete=True, splits=sizes, **next(self._listed("language")))
+        self._update_description(complete=True, splits=sizes, **next(self._read_listing("language")))
         rows = [(split, n["utterances"], f"{n['seconds'] / 3600:.2f}", n["cuts"]) for split, n in sorted(sizes.items())]
         logger.info("Splits:\n\n%s\n", format_table(["Split", "Utterances", "Hours", "Cuts with speed copies"], rows))
-        self._tidy(self.features_dir, names)
+        self._remove_unused_features(self.features_dir, names)
 
     def prepare_noise(self) -> None:
         assert self.config.musan_dir is not None
@@ -170,15 +170,15 @@ class _Preparation:
             if not count:
                 raise UserError(f"{self.config.musan_dir} has no usable audio over 5 s long. Check --musan-dir.")
         logger.info("Wrote %d noise cuts.", count)
-        self._tidy(folder, names)
+        self._remove_unused_features(folder, names)
 
     def train_tokenizer(self) -> None:
-        _needed(self.config.data_dir / DESCRIPTION_NAME, stage=3)
-        self._describe(tokenizer=make_tokenizer(self.config).relative_to(self.config.data_dir).as_posix())
+        _stage_output(self.config.data_dir / DESCRIPTION_NAME, stage=3)
+        self._update_description(tokenizer=make_tokenizer(self.config).relative_to(self.config.data_dir).as_posix())
 
-    def _listed(self, key: str) -> Iterator[dict[str, Any]]:
+    def _read_listing(self, key: str) -> Iterator[dict[str, Any]]:
         """The lines of the listing that have `key`: utterances have "audio", problems "kind"."""
-        return (fields for fields in read_jsonl(_needed(self.listing, stage=1)) if key in fields)
+        return (fields for fields in read_jsonl(_stage_output(self.listing, stage=1)) if key in fields)
 
     def _usable_entries(self, names: list[str], problems: list[Problem]) -> Iterator[Entry]:
         """Adds to `problems` on the way, and stops at the end if most records are bad."""
@@ -203,12 +203,12 @@ class _Preparation:
     def _manifest(self, split: str) -> Path:
         return self.manifest_dir / f"{self.corpus.name}_cuts_{split}.jsonl.gz"
 
-    def _describe(self, **changes: Any) -> None:
+    def _update_description(self, **changes: Any) -> None:
         description = read_description(self.config.data_dir) | changes
         identity = {"format_version": FORMAT_VERSION, "corpus": self.corpus.name}
         write_json(self.config.data_dir / DESCRIPTION_NAME, identity | description)
 
-    def _tidy(self, folder: Path, names: list[str]) -> None:
+    def _remove_unused_features(self, folder: Path, names: list[str]) -> None:
         """Old features may have taken hours, or a run may be reading them, so they go only when that is asked for."""
         used = set(names)
         unused = [path for path in folder.glob(f"{ARCHIVE_PREFIX}*") if path.name.split(".")[0] not in used]
@@ -221,7 +221,7 @@ class _Preparation:
             logger.info("%.0f MB of features are no longer used; --remove-unused true deletes them.", megabytes)
 
 
-def _needed(path: Path, stage: int) -> Path:
+def _stage_output(path: Path, stage: int) -> Path:
     if not path.is_file():
         raise UserError(f"There is no {path}, which stage {stage} writes. Run the preparation without --stage.")
     return path

@@ -77,7 +77,7 @@ def make_shards(
 def read_entries(folder: Path, names: Iterable[str]) -> Iterator[Entry]:
     """The entries of these shards, with each cut pointing to where its archive is now."""
     for name in names:
-        record = _whole_record(folder, name)
+        record = _read_intact_shard(folder, name)
         if record is None:
             raise UserError(f"{folder / name}.lca is missing or damaged. Run the preparation again from --stage 2.")
         archive = str(folder.absolute() / f"{name}.lca")
@@ -101,17 +101,17 @@ def describe(found: Examination) -> Entry:
 def _make_shard(folder: Path, speeds: tuple[float, ...], utterances: list[Utterance]) -> tuple[str, int, bool]:
     inputs = [(dataclasses.astuple(utterance), _file_state(utterance.audio)) for utterance in utterances]
     name = f"{ARCHIVE_PREFIX}{fingerprint(FORMAT_VERSION, speeds, inputs):016x}"
-    if _whole_record(folder, name) is not None:
+    if _read_intact_shard(folder, name) is not None:
         return name, len(utterances), True
     archive_path = folder / f"{name}.lca"
     with atomic_path(archive_path) as partial, partial.open("wb") as archive:
-        entries = [_store(examine(utterance), speeds, archive) for utterance in utterances]
+        entries = [_store_utterance(examine(utterance), speeds, archive) for utterance in utterances]
     with write_jsonl(folder / f"{name}.json.gz") as write:
         write({"state": _file_state(archive_path), "crc32": _crc32(archive_path), "entries": entries})
     return name, len(utterances), False
 
 
-def _whole_record(folder: Path, name: str) -> dict[str, Any] | None:
+def _read_intact_shard(folder: Path, name: str) -> dict[str, Any] | None:
     """A shard's record, if its archive is as it was written. Only an archive that was touched is read to find out."""
     archive = folder / f"{name}.lca"
     with contextlib.suppress(OSError, EOFError, ValueError, KeyError, zlib.error):
@@ -137,7 +137,7 @@ def _crc32(path: Path) -> int:
     return checksum
 
 
-def _store(found: Examination, speeds: Sequence[float], archive: BinaryIO) -> Entry:
+def _store_utterance(found: Examination, speeds: Sequence[float], archive: BinaryIO) -> Entry:
     entry = describe(found)
     if found.features is None:
         return entry

@@ -41,7 +41,7 @@ def match_columns(names: Iterable[tuple[Any, str]], place: str) -> Columns:
     """Which of these (key, name) pairs holds which field."""
     ranked: dict[str, dict[int, list[tuple[Any, float]]]] = {}
     for key, name in names:
-        if known := _known_names().get(_plain(name)):
+        if known := _known_names().get(_column_key(name)):
             field, rank, unit = known
             ranked.setdefault(field, {}).setdefault(rank, []).append((key, unit))
     best = {field: candidates[min(candidates)] for field, candidates in ranked.items()}
@@ -61,7 +61,7 @@ def _known_names() -> dict[str, tuple[str, int, float]]:
     }
 
 
-def _plain(name: str) -> str:
+def _column_key(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 

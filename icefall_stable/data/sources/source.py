@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from icefall_stable.data.config import DataConfig
-from icefall_stable.data.preparation.config import Corpus
 from icefall_stable.data.prepared import MANIFEST_FOLDER, PreparedData, find_manifests
-from icefall_stable.data.records import Record, Utterance
+from icefall_stable.data.records import Corpus, Record, Utterance
 from icefall_stable.data.sources.cut_manifest import is_cut, read_cuts
 from icefall_stable.data.sources.folder import folder_split, read_folder
 from icefall_stable.data.sources.json_lines import read_json_lines, read_objects

@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from icefall_stable.data.audio import AUDIO_SUFFIXES
@@ -100,7 +100,7 @@ def _find_header(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str],
     """Where the rows start, the delimiter, the header's cells and their meaning."""
     for position, (number, line) in enumerate(head):
         for delimiter in DELIMITERS:
-            cells = _trimmed(_split(line, delimiter))
+            cells = _trimmed(_parse([line], delimiter)[0])
             columns = match_columns(enumerate(cells), f"{path}, line {number},")
             if "audio" in columns and "text" in columns:
                 return position + 1, delimiter, cells, columns
@@ -112,7 +112,7 @@ def _guess_columns(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str
     if not head:
         raise UserError(f"{path} is empty. {_HEADER_REMEDY}")
     for delimiter in DELIMITERS:
-        rows = [_trimmed(_split(line, delimiter)) for _, line in head]
+        rows = [_trimmed(_parse([line], delimiter)[0]) for _, line in head]
         if any(len(row) > 1 and "audio" in match_columns(enumerate(row), str(path)) for row in rows):
             break  # there is a header, and it lacks the text
         width = max(map(len, rows), key=[len(row) for row in rows if len(row) > 1].count)
@@ -130,34 +130,34 @@ def _guess_columns(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str
 
 
 def _rows(lines: Iterator[Line], delimiter: str, width: int, audio_column: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its line number. A quoted cell may span lines, but never swallows a line that is itself a row."""
-    ahead: deque[Line] = deque()
-    while numbered := ahead.popleft() if ahead else next(lines, None):
-        number, line = numbered
-        cells = _quoted_cells(line, delimiter)
-        if cells is None:
-            ahead.extend(itertools.islice(lines, LINES_IN_A_CELL - len(ahead)))
-            cells = _cells_over_lines(line, ahead, delimiter, width, audio_column)
-        yield number, cells or line.rstrip("\n").split(delimiter)
+    """Each row with its line number. With `csv` alone, a stray quote, as in Common Voice, would swallow later rows."""
+
+    def names_audio(line: str, fewest_cells: int) -> bool:
+        cells = line.split(delimiter)
+        return len(cells) >= fewest_cells and _could_name_audio(cells[audio_column].strip('" \n'))
+
+    ahead = deque(itertools.islice(lines, LINES_IN_A_CELL))
+    while ahead:
+        number, line = ahead[0]
+        cells, count = _parse((text for _, text in ahead), delimiter)
+        taken = [ahead.popleft() for _ in range(count)]
+        swallows = count > 1 and names_audio(line, audio_column + 1)
+        if (count > 1 and any(cells[width:])) or (swallows and any(names_audio(text, width) for _, text in taken[1:])):
+            ahead.extendleft(reversed(taken[1:]))
+            cells = line.rstrip("\n").split(delimiter)
+        yield number, cells
+        ahead.extend(itertools.islice(lines, LINES_IN_A_CELL - len(ahead)))
 
 
-def _cells_over_lines(text: str, ahead: deque[Line], delimiter: str, width: int, audio_column: int) -> list[str] | None:
-    """The row that starts with `text` and ends in `ahead`, whose lines it takes; None if the quote is a stray one."""
-    # Once this row has its audio cell, a line with another is the next row.
-    own_line = _split(text, delimiter)
-    has_audio = len(own_line) > audio_column and _could_name_audio(own_line[audio_column].strip('" '))
-    for count, (_, line) in enumerate(ahead, start=1):
-        raw = line.rstrip("\n").split(delimiter)
-        if has_audio and len(raw) >= width and _could_name_audio(raw[audio_column].strip('" ')):
-            return None
-        text += line
-        if (cells := _quoted_cells(text, delimiter)) is not None:
-            if any(cells[width:]):
-                return None
-            for _ in range(count):
-                ahead.popleft()
-            return cells
-    return None
+def _parse(lines: Iterable[str], delimiter: str) -> tuple[list[str], int]:
+    """The first row's cells, and how many lines it takes. Quotes that break the rules of CSV are part of the text."""
+    first = next(lines := iter(lines))
+    for start in (first, re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', first)) if '"' in first else ():
+        lines, rest = itertools.tee(lines)
+        reader = csv.reader(itertools.chain([start], rest), delimiter=delimiter, skipinitialspace=True, strict=True)
+        with contextlib.suppress(csv.Error):
+            return next(reader), reader.line_num
+    return first.rstrip("\n").split(delimiter), 1
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -166,20 +166,6 @@ def _trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    return _quoted_cells(line, delimiter) or line.rstrip("\n").split(delimiter)
-
-
-def _quoted_cells(text: str, delimiter: str) -> list[str] | None:
-    """The cells of one row by the rules of CSV, or None if its quotes do not follow them."""
-    if '"' not in text:
-        return text.rstrip("\n").split(delimiter)
-    for candidate in (text, re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text)):  # spaces after a closing quote
-        with contextlib.suppress(csv.Error):
-            return next(csv.reader([candidate], delimiter=delimiter, skipinitialspace=True, strict=True))
-    return None
 
 
 def _looks_like_audio(cell: str) -> bool:
