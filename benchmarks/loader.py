@@ -23,10 +23,10 @@ from icefall_stable.console import format_table
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.loader import TrainLoader
 from icefall_stable.data.manifest import read_jsonl
-from icefall_stable.data.preparation.config import Corpus, PrepareConfig, TokenConfig
+from icefall_stable.data.preparation.config import PrepareConfig, TokenConfig
 from icefall_stable.data.preparation.pipeline import prepare
 from icefall_stable.data.prepared import PreparedData
-from icefall_stable.data.records import Utterance
+from icefall_stable.data.records import Corpus, Utterance
 
 MAX_DURATION = 30
 WORDS = [f"WORD{number}" for number in range(2000)]
