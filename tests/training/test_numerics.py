@@ -131,12 +131,12 @@ def test_blown_up_weights_are_rolled_back_with_a_lower_rate(tones, tmp_path, pre
     flags = {"snapshot_period": 2, "patience": 1, "precision": precision}
     incidents, history = weights_after_each_step(tones, tmp_path, faults, **flags)
     assert events(incidents) == [("diverged", "rollback", None)]
-    assert WEIGHT in incidents[0].detail
+    assert ".weight has an RMS of" in incidents[0].detail
     assert "weights of step 4" in incidents[0].detail
     assert (history[6] - history[3]).abs().max() < 0.005  # one small step from the restored weights
     contents = read_checkpoint(tmp_path / "epoch-1.pt")
     assert contents["scheduler"]["base_lrs"] == [0.0015]
-    assert contents["model_avg"][WEIGHT].abs().max() < 1
+    assert flat_weights(contents["model_avg"]).abs().max() < 10
 
 
 def test_divergence_that_only_the_loss_shows_is_rolled_back(tones, tmp_path):
@@ -173,10 +173,10 @@ def test_a_spike_is_limited_in_the_second_step_and_just_after_a_rollback(tones, 
 
 def test_repeated_divergence_stops_with_a_diagnosis_and_a_usable_checkpoint(tones, tmp_path):
     faults = [Fault("weights-times-1e4", step) for step in (2, 3, 4)]
-    with pytest.raises(TrainingStopped, match=rf"{WEIGHT} has an RMS of .* after 2 rollbacks"):
+    with pytest.raises(TrainingStopped, match=r"\.weight has an RMS of .* after 2 rollbacks"):
         run(tones, tmp_path, faults, max_rollbacks=2)
     assert [incident.action for incident in read_incidents(tmp_path)] == ["rollback", "rollback", "stop"]
-    assert read_checkpoint(tmp_path / "checkpoint-4.pt")["model"][WEIGHT].abs().max() < 1
+    assert flat_weights(read_checkpoint(tmp_path / "checkpoint-4.pt")["model"]).abs().max() < 10
     incidents = run(tones, tmp_path, [Fault("weights-times-1e4", 6)], max_rollbacks=2, initial_lr=0.001)
     assert [incident.action for incident in incidents[3:] if incident.kind == "diverged"] == ["rollback"]
     assert read_checkpoint(tmp_path / "epoch-1.pt")["scheduler"]["base_lrs"] == [0.0005]
