@@ -3,13 +3,18 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from icefall_stable.errors import UserError
 
 Config = TypeVar("Config")
+FlagValue = bool | int | float | str | Path | None
+Flags = dict[str, FlagValue]  # keyed like `max_duration`
+
+_TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y"), True) | dict.fromkeys(("0", "false", "f", "no", "n"), False)
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
 
 def option(
@@ -20,10 +25,17 @@ def option(
     minimum: float | None = None,
     above: float | None = None,
     maximum: float | None = None,
+    aliases: Sequence[str] = (),
 ) -> Any:
     """A field that becomes a flag. `minimum` and `maximum` are inclusive bounds; `above` is an exclusive one."""
     metadata = {"help": help, "choices": choices, "minimum": minimum, "above": above, "maximum": maximum}
+    metadata["aliases"] = aliases  # other spellings of the flag
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def one_of(classes: Callable[[], Collection[type]], choose: Callable[[Mapping[str, Any]], type]) -> Any:
+    """A nested configuration whose class `choose` picks from the flags. The classes' flags may share names."""
+    return dataclasses.field(default_factory=lambda: choose({})(), metadata={"classes": classes, "choose": choose})
 
 
 def flag_name(field_name: str) -> str:
@@ -35,17 +47,32 @@ def value_type(hint: Any) -> Any:
     return next((member for member in typing.get_args(hint) if member is not type(None)), hint)
 
 
+def flag_fields(config_class: type, values: Mapping[str, Any]) -> Iterator[tuple[dataclasses.Field, type]]:
+    """Each flag of a nested configuration, with its type. `values` decide among `one_of` classes."""
+    for field, kind in _typed_fields(config_class, values):
+        yield from flag_fields(kind, values) if _is_nested(kind) else [(field, kind)]
+
+
+def convert(name: str, value: Any, kind: Any) -> FlagValue:
+    """`value` as a flag of type `kind`. It may be text, as on a command line."""
+    if value is None or type(value) is kind:
+        return value
+    try:
+        return (
+            _TRUTH[str(value).lower()] if kind is bool else kind(str(value).removesuffix(".0" if kind is int else ""))
+        )
+    except (KeyError, ValueError):
+        raise UserError(f"{flag_name(name)} must be {_TYPE_NAMES[kind]}, not {value!r}.") from None
+
+
 def config_from_values(config_class: type[Config], values: Mapping[str, Any]) -> Config:
     """Build a nested configuration from one flat mapping of field names. Missing fields keep their defaults."""
-    hints = typing.get_type_hints(config_class)
-    arguments = {}
-    for field in dataclasses.fields(config_class):  # type: ignore[arg-type]
-        if dataclasses.is_dataclass(hints[field.name]):
-            arguments[field.name] = config_from_values(hints[field.name], values)
+    arguments: dict[str, Any] = {}
+    for field, kind in _typed_fields(config_class, values):
+        if _is_nested(kind):
+            arguments[field.name] = config_from_values(kind, values)
         elif field.name in values:
-            value = values[field.name]
-            is_path = value is not None and value_type(hints[field.name]) is Path
-            arguments[field.name] = Path(value) if is_path else value
+            arguments[field.name] = convert(field.name, values[field.name], kind)
     return config_class(**arguments)
 
 
@@ -65,8 +92,18 @@ def check_options(config: Any) -> None:
     """Refuse values outside the choices and bounds of their fields. Call it from `__post_init__`."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
-        if field.metadata and value is not None and (rule := _broken_rule(value, **field.metadata)):
+        if "help" in field.metadata and value is not None and (rule := _broken_rule(value, **field.metadata)):
             raise UserError(f"{flag_name(field.name)} must be {rule}, not {value}.")
+
+
+def _is_nested(kind: type) -> bool:
+    return dataclasses.is_dataclass(kind)
+
+
+def _typed_fields(config_class: type, values: Mapping[str, Any]) -> Iterator[tuple[dataclasses.Field, Any]]:
+    hints = typing.get_type_hints(config_class)
+    for field in dataclasses.fields(config_class):
+        yield field, field.metadata["choose"](values) if "choose" in field.metadata else value_type(hints[field.name])
 
 
 def _broken_rule(

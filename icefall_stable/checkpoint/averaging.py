@@ -187,4 +187,5 @@ def _weighted_sum(newest: Weights, share: float, others: Iterable[tuple[Weights,
     for weights, factor in others:
         for name, value in weights.items():
             total[name].add_(value, alpha=factor)
-    return {name: value.float() for name, value in total.items()}
+    # A counter or an index has no mean, so it is the newest file's.
+    return {name: total[name].float() if value.is_floating_point() else value for name, value in newest.items()}

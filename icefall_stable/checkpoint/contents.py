@@ -12,20 +12,17 @@ from torch import Tensor
 from icefall_stable.checkpoint.safe_load import ForbiddenContent, safe_load
 from icefall_stable.errors import UserError
 from icefall_stable.files import atomic_path
-from icefall_stable.model.conformer.config import ModelConfig
-from icefall_stable.model.transducer import Transducer
+from icefall_stable.model.families import FAMILIES, family_named
+from icefall_stable.model.transducer import Transducer, TransducerConfig
 
 CHECKPOINT_VERSION = 1
-
-_LAYERS = "encoder.encoder.layers."
-_OLD_COMBINER = "encoder.encoder.combiner."  # linears in stateless5 files before July 2022, never used in eval mode
 
 
 class DamagedCheckpoint(UserError):
     """The file is cut short or corrupt."""
 
 
-class _PatientWriter:
+class _DeferredErrorWriter:
     """Keeps a write's error for later. Raised inside `torch.save`, it is replaced by another or aborts the process."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -81,7 +78,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 def write_checkpoint(path: str | os.PathLike[str], contents: Mapping[str, Any]) -> None:
     """Write `contents` so that `path` is either whole or untouched. A full disk raises OSError."""
     with atomic_path(Path(path)) as partial, partial.open("wb") as file:
-        writer = _PatientWriter(file)
+        writer = _DeferredErrorWriter(file)
         torch.save(dict(contents), writer)  # type: ignore[arg-type]
         if writer.error:
             raise OSError(writer.error.errno, writer.error.strerror, str(path))
@@ -92,7 +89,9 @@ def model_contents(model: Transducer, tokenizer_bytes: bytes | None, language: s
     return {
         "format_version": CHECKPOINT_VERSION,
         "model": dict(model.state_dict()),
-        "model_config": dataclasses.asdict(model.config),
+        "encoder": model.config.family,
+        "front_end": model.encoder.front_end.description,
+        "model_config": dataclasses.asdict(model.config),  # type: ignore[call-overload]
         "tokenizer": tokenizer_entry(tokenizer_bytes),
         "language": language,
     }
@@ -110,22 +109,27 @@ def tokenizer_bytes(contents: Mapping[str, Any]) -> bytes | None:
 
 
 def model_weights(contents: Mapping[str, Any], key: str = "model") -> dict[str, Tensor]:
-    """The state dict under `key` (or a bare state dict), without DDP's prefix or the old combiner's linears."""
-    stored = contents.get(key, contents)
-    if not isinstance(stored, Mapping) or not stored or not all(isinstance(v, Tensor) for v in stored.values()):
-        raise UserError(f"The checkpoint has no weights under {key!r}. Give a file that training or export wrote.")
-    weights = {str(name).removeprefix("module."): value for name, value in stored.items()}
-    return {name: value for name, value in weights.items() if not name.startswith(_OLD_COMBINER)}
+    """The state dict under `key` (or a bare state dict), under the names that the model has."""
+    weights = _stored_weights(contents, key)
+    if "model_config" in contents:
+        return family_named(contents.get("encoder")).import_weights(weights)
+    for family in FAMILIES.values():  # each renames only what icefall wrote for it
+        weights = family.import_weights(weights)
+    return weights
 
 
-def model_config(contents: Mapping[str, Any]) -> ModelConfig:
+def model_config(contents: Mapping[str, Any]) -> TransducerConfig:
     """The recorded configuration, or for icefall's files the one that the weights' shapes imply."""
     try:
         if "model_config" in contents:
-            return ModelConfig(**contents["model_config"])
-        return _config_from_shapes({name: value.shape for name, value in model_weights(contents).items()})
+            return family_named(contents.get("encoder")).options_class.config_class(**contents["model_config"])
+        weights = _stored_weights(contents, "model")
+        for family in FAMILIES.values():
+            if config := family.recognise(weights, contents):
+                return config
     except (KeyError, IndexError, TypeError) as error:
         raise _foreign_model(f"lacks {error}" if isinstance(error, KeyError) else f"is unusual ({error})") from None
+    raise _foreign_model("lacks the layers of every encoder known here")
 
 
 def model_from_checkpoint(contents: Mapping[str, Any]) -> Transducer:
@@ -141,6 +145,10 @@ def model_from_checkpoint(contents: Mapping[str, Any]) -> Transducer:
     }.items():
         if names:
             raise _foreign_model(f"{problem} {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else ""))
+    if contents.get("front_end", description := model.encoder.front_end.description) != description:
+        raise UserError(
+            f"The model was trained on {contents['front_end']}, but would get {description}. Use its own release."
+        )
     model.load_state_dict(weights)
     return model.eval()
 
@@ -154,24 +162,15 @@ def load_model(path: str | os.PathLike[str]) -> Transducer:
         raise UserError(f"{path}: {error}") from None
 
 
-def _config_from_shapes(shapes: Mapping[str, torch.Size]) -> ModelConfig:
-    embedding, projection = shapes["decoder.embedding.weight"], shapes["joiner.encoder_proj.weight"]
-    return ModelConfig(
-        vocab_size=embedding[0],
-        num_encoder_layers=len({name.split(".")[3] for name in shapes if name.startswith(_LAYERS)}),
-        nhead=shapes[f"{_LAYERS}0.self_attn.pos_bias_u"][0],
-        encoder_dim=projection[1],
-        dim_feedforward=shapes[f"{_LAYERS}0.feed_forward.0.weight"][0],
-        decoder_dim=embedding[1],
-        joiner_dim=projection[0],
-        context_size=shapes["decoder.conv.weight"][2] if "decoder.conv.weight" in shapes else 1,
-        ctc_head="ctc_output.weight" in shapes,
-        cnn_module_kernel=shapes[f"{_LAYERS}0.conv_module.depthwise_conv.weight"][2],
-    )
+def _stored_weights(contents: Mapping[str, Any], key: str) -> dict[str, Tensor]:
+    stored = contents.get(key, contents)
+    if not isinstance(stored, Mapping) or not stored or not all(isinstance(v, Tensor) for v in stored.values()):
+        raise UserError(f"The checkpoint has no weights under {key!r}. Give a file that training or export wrote.")
+    return {str(name).removeprefix("module."): value for name, value in stored.items()}  # DDP's prefix
 
 
 def _foreign_model(problem: str) -> UserError:
+    recipes = ", or ".join(family.icefall_recipes for family in FAMILIES.values() if family.icefall_recipes)
     return UserError(
-        f"The checkpoint's model {problem}. Use a checkpoint from icefall_stable, or from icefall's "
-        "pruned_transducer_stateless2, 4 or 5."
+        f"The checkpoint's model {problem}. Use a checkpoint from icefall_stable, or from icefall's {recipes}."
     )

@@ -3,18 +3,18 @@
 import argparse
 import dataclasses
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
-from icefall_stable.options import Config, config_from_values, flag_name, value_type
+from icefall_stable.errors import UserError
+from icefall_stable.options import Config, config_from_values, convert, flag_fields, flag_name, value_type
 
 
 def parse_bool(text: str) -> bool:
-    if text.lower() in ("1", "true", "t", "yes", "y"):
-        return True
-    if text.lower() in ("0", "false", "f", "no", "n"):
-        return False
-    raise argparse.ArgumentTypeError(f"expected true or false (or 1 or 0), not {text!r}")
+    try:
+        return bool(convert("", text, bool))
+    except UserError:
+        raise argparse.ArgumentTypeError(f"expected true or false (or 1 or 0), not {text!r}") from None
 
 
 def add_flags(parser: argparse.ArgumentParser, config_class: type, without: Collection[str] = ()) -> None:
@@ -24,10 +24,12 @@ def add_flags(parser: argparse.ArgumentParser, config_class: type, without: Coll
     for field in dataclasses.fields(config_class):
         if field.name in without:
             continue
-        if dataclasses.is_dataclass(hints[field.name]):
+        if "classes" in field.metadata:
+            _add_alternatives(parser, field.metadata["classes"](), without)
+        elif dataclasses.is_dataclass(hints[field.name]):
             add_flags(parser, hints[field.name], without)
         elif field.metadata:
-            _add_flag(group, field, _converter(hints[field.name]))
+            _add_flag(group, field, value_type(hints[field.name]))
 
 
 def config_from_flags(config_class: type[Config], args: argparse.Namespace) -> Config:
@@ -45,20 +47,34 @@ class _StoreAndRecord(argparse.Action):
         namespace.given = [*getattr(namespace, "given", ()), self.dest]
 
 
-def _add_flag(group: Any, field: dataclasses.Field, convert: Callable[[str], Any]) -> None:
+def _add_alternatives(parser: argparse.ArgumentParser, classes: Collection[type], without: Collection[str]) -> None:
+    """One flag for each name. Where the classes differ on its type it stays text, until one of them is chosen."""
+    added: dict[str, argparse.Action] = {}
+    for config_class in classes:
+        title = (config_class.__doc__ or "").splitlines()[0].rstrip(".")
+        group = parser.add_argument_group(title)
+        for field, kind in flag_fields(config_class, {}):
+            if (action := added.get(field.name)) is None:
+                if field.name not in without:
+                    added[field.name] = _add_flag(group, field, kind)
+                continue
+            if field.metadata["help"] not in str(action.help):
+                action.help = f"{action.help}. {title}: {field.metadata['help'].replace('%', '%%')}"
+            if action.type is not (parse_bool if kind is bool else kind):
+                action.type, action.metavar = str, "VALUE"
+            both = action.choices and field.metadata["choices"] and action.type is kind
+            action.choices = list(dict.fromkeys([*action.choices, *field.metadata["choices"]])) if both else None  # type: ignore[misc]
+
+
+def _add_flag(group: Any, field: dataclasses.Field, kind: type) -> argparse.Action:
     choices = field.metadata["choices"]
-    metavar = "BOOL" if convert is parse_bool else convert.__name__.upper()
-    group.add_argument(
+    return group.add_argument(
         flag_name(field.name),
+        *field.metadata["aliases"],
         action=_StoreAndRecord,
-        type=convert,
+        type=parse_bool if kind is bool else kind,
         default=field.default,
         choices=choices,
-        metavar=None if choices else metavar,
+        metavar=None if choices else kind.__name__.upper(),
         help=field.metadata["help"].replace("%", "%%"),
     )
-
-
-def _converter(hint: Any) -> Callable[[str], Any]:
-    kind = value_type(hint)
-    return parse_bool if kind is bool else kind

@@ -73,8 +73,7 @@ def _describe(path: Path, report: HealthReport, clamp: tuple[float, float], show
     ]
     return "\n".join(
         [
-            f"{path}: {config.num_encoder_layers} layers of width {config.encoder_dim}, {config.vocab_size} tokens, "
-            f"{report.num_parameters:,} parameters{progress}",
+            f"{path}: {config.describe()}, {config.vocab_size} tokens, {report.num_parameters:,} parameters{progress}",
             f"{len(ordered)} log-scales against the clamp [{clamp[0]:g}, {clamp[1]:g}]: {statuses}\n",
             format_table(["Log-scale", "Value", "Status", "RMS of weights", "Room before overflow"], rows) + "\n",
             _verdict(report),

@@ -5,18 +5,20 @@ the flags that it had.
 """
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from icefall_stable.cli.flags import add_flags, given_flags, parse_bool
 from icefall_stable.errors import UserError
-from icefall_stable.options import config_values
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.launch import train
-from icefall_stable.training.plan import plan_run
+from icefall_stable.training.plan import plan_run, training_flag_names
+from icefall_stable.training.stored_flags import read_flags_file
 
 
 def add_arguments(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
     add_flags(parser, TrainConfig, without)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="flags as JSON, such as a run's train-flags.json")
     parser.add_argument("--use-fp16", type=parse_bool, metavar="BOOL", help="true means --precision fp16")
 
 
@@ -25,9 +27,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def training_flags(args: argparse.Namespace) -> dict[str, Any]:
-    """The training flags that were typed. A command may have other flags beside them."""
-    known = config_values(TrainConfig())
-    given = {name: value for name, value in given_flags(args).items() if name in known}
+    """The training flags that were typed, over those in --config. A command may have other flags beside them."""
+    known, in_file = training_flag_names(), read_flags_file(args.config) if getattr(args, "config", None) else {}
+    given: dict[str, Any] = {name: value for name, value in in_file.items() if value is not None}
+    given |= {name: value for name, value in given_flags(args).items() if name in known}
     if args.use_fp16 and given.setdefault("precision", "fp16") != "fp16":
         raise UserError(f"--use-fp16 true contradicts --precision {given['precision']}. Give only one of them.")
     if args.use_fp16 is False:

@@ -24,8 +24,8 @@ from icefall_stable.decoding.segments import FRAMES_PER_SECOND, SegmentConfig
 from icefall_stable.decoding.transcribe.transcriber import Transcriber
 from icefall_stable.decoding.transcribe.transcript import Failure, Transcript
 from icefall_stable.errors import UserError
+from icefall_stable.features.frames import MIN_FEATURE_FRAMES
 from icefall_stable.files import write_text
-from icefall_stable.model.conformer.config import MIN_FEATURE_FRAMES
 
 logger = logging.getLogger(__name__)
 

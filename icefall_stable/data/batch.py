@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from icefall_stable.features.fbank import FEATURE_DIM, PADDING_VALUE
+from icefall_stable.features.fbank import FBANK
+from icefall_stable.features.front_end import FrontEnd
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Rejected:
 
 @dataclass(frozen=True)
 class Batch:
-    """N utterances, possibly none. `features` is (N, T0, 80), padded with `PADDING_VALUE`; `lengths` is (N,) int64."""
+    """N utterances, possibly none. `features` is (N, T0, dim), padded by its front end; `lengths` is (N,) int64."""
 
     cut_ids: list[str]
     texts: list[str]
@@ -36,10 +37,11 @@ class Batch:
         texts: Sequence[str],
         features: Sequence[np.ndarray],
         rejected: Sequence[Rejected] = (),
+        front_end: FrontEnd = FBANK,
     ) -> "Batch":
-        """Pad one (T, 80) matrix for each utterance."""
+        """Pad one (T0, dim) matrix for each utterance."""
         lengths = [len(matrix) for matrix in features]
-        padded = np.full((len(features), max(lengths, default=0), FEATURE_DIM), PADDING_VALUE, np.float32)
+        padded = np.full((len(features), max(lengths, default=0), front_end.dim), front_end.padding_value, np.float32)
         for row, matrix in zip(padded, features, strict=True):
             row[: len(matrix)] = matrix
         return cls(

@@ -17,6 +17,8 @@ from icefall_stable.data.prepared import CutList, PreparedData
 from icefall_stable.data.sampling import plan_batches, plan_sorted_batches
 from icefall_stable.data.workers import parallel_map
 from icefall_stable.errors import UserError
+from icefall_stable.features.fbank import FBANK, Fbank
+from icefall_stable.features.front_end import FrontEnd
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +49,17 @@ class TrainLoader:
     """A rank's batches. Each depends only on the seed, the epoch, its index, the rank and the world size."""
 
     def __init__(
-        self, data: PreparedData, config: DataConfig, *, seed: int, rank: int = 0, world_size: int = 1
+        self,
+        data: PreparedData,
+        config: DataConfig,
+        *,
+        seed: int,
+        rank: int = 0,
+        world_size: int = 1,
+        front_end: FrontEnd = FBANK,
     ) -> None:
         self._config, self._seed, self._rank, self._world_size = config, seed % 2**64, rank, world_size
-        self._cuts, self._noise = data.train_cuts, data.noise_cuts
+        self._cuts, self._noise, self._front_end = data.train_cuts, data.noise_cuts, front_end
         durations = self._cuts.durations()
         wanted = data.within_limits(durations)
         if not wanted.any():
@@ -75,28 +84,30 @@ class TrainLoader:
             plan, order = plan.shuffled(generator), generator.permutation(order)
         slots = range(start * self._world_size + self._rank, self.num_batches * self._world_size, self._world_size)
         tasks = ((plan.batch(order[slot]) if slot < len(order) else [], epoch, slot) for slot in slots)
-        yield from _as_batches(parallel_map(self._load, tasks, self._config.num_workers))
+        yield from _as_batches(parallel_map(self._load, tasks, self._config.num_workers), self._front_end)
 
     def largest_batches(self) -> list[Batch]:
         """The batches that need the most memory: with the longest cut, the most frames, and the most cuts."""
         sizes = np.diff(self._plan.batch_edges)
         chosen = {int(np.argmax(measure)) for measure in (self._longest, self._longest * sizes, sizes)}
         return [
-            Batch.from_features(*_load_cuts(self._cuts, self._plan.batch(index), self._config))
+            Batch.from_features(
+                *_load_cuts(self._cuts, self._plan.batch(index), self._config, self._front_end), self._front_end
+            )
             for index in sorted(chosen)
         ]
 
     def _load(self, task: tuple[list[int], int, int]) -> Loaded:
         numbers, epoch, slot = task
         generator = np.random.default_rng([_AUGMENTATION, epoch, slot, self._seed])
-        ids, texts, features, rejected = _load_cuts(self._cuts, numbers, self._config)
+        ids, texts, features, rejected = _load_cuts(self._cuts, numbers, self._config, self._front_end)
         if 0 <= (epoch - 1) * self.num_batches + slot // self._world_size < self._config.clean_steps:
             return ids, texts, features, rejected
         return ids, texts, [self._augment(matrix, generator) for matrix in features], rejected
 
     def _augment(self, features: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        # A mask could hide a NaN from the trainer's guard, or spread it.
-        if not len(features) or not np.isfinite(features).all():
+        # Augmentation works on log-mel energies. A mask could hide a NaN from the trainer's guard, or spread it.
+        if not isinstance(self._front_end, Fbank) or not len(features) or not np.isfinite(features).all():
             return features
         features = change_voice(features, self._config, generator)
         if self._noise and generator.random() < NOISE_PROBABILITY:
@@ -140,24 +151,31 @@ class TrainLoader:
 
 
 def eval_batches(
-    data: PreparedData, split: str, config: DataConfig, *, rank: int = 0, world_size: int = 1
+    data: PreparedData,
+    split: str,
+    config: DataConfig,
+    *,
+    rank: int = 0,
+    world_size: int = 1,
+    front_end: FrontEnd = FBANK,
 ) -> Generator[Batch, None, None]:
     """This rank's share of a split. Over all ranks every cut comes once, with no filter and no augmentation."""
     cuts = data.cuts(split)
     batches = plan_sorted_batches(cuts.durations(), config.batch_seconds)[rank::world_size]
     num_workers = config.num_workers if len(batches) >= _FEWEST_BATCHES_FOR_WORKERS else 0
-    yield from _as_batches(parallel_map(functools.partial(_load_cuts, cuts, config=config), batches, num_workers))
+    load = functools.partial(_load_cuts, cuts, config=config, front_end=front_end)
+    yield from _as_batches(parallel_map(load, batches, num_workers), front_end)
 
 
-def _as_batches(loaded: Generator[Loaded, None, None]) -> Iterable[Batch]:
+def _as_batches(loaded: Generator[Loaded, None, None], front_end: FrontEnd) -> Iterable[Batch]:
     try:
         for parts in loaded:
-            yield Batch.from_features(*parts)
+            yield Batch.from_features(*parts, front_end)
     finally:
         loaded.close()
 
 
-def _load_cuts(cuts: CutList, numbers: Sequence[int], config: DataConfig) -> Loaded:
+def _load_cuts(cuts: CutList, numbers: Sequence[int], config: DataConfig, front_end: FrontEnd) -> Loaded:
     ids, texts, features, rejected = [], [], [], []
     for number in numbers:
         index, line = cuts.place(number)
@@ -165,7 +183,7 @@ def _load_cuts(cuts: CutList, numbers: Sequence[int], config: DataConfig) -> Loa
         try:
             cut = json.loads(index.line(line))
             cut_id, text = str(cut["id"]), cut_text(cut)
-            features.append(load_features(cut, index.manifest.parent, config.features_from_audio))
+            features.append(load_features(cut, index.manifest.parent, config.features_from_audio, front_end))
         except Exception as error:  # manifests, archives and codecs fail in too many ways to list
             rejected.append(Rejected(_cut_id(cuts, number), "unreadable", describe_failure(error), text))
         else:

@@ -1,6 +1,7 @@
 """Decode and score prepared test sets, and write icefall's files."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -19,8 +20,10 @@ from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.reports import write_reports
 from icefall_stable.decoding.scoring import Result, Score, score_results
 from icefall_stable.decoding.search.config import SearchConfig
-from icefall_stable.decoding.segments import FRAMES_PER_SECOND, SegmentConfig, split_at_pauses
+from icefall_stable.decoding.segments import SegmentConfig, split_at_pauses
 from icefall_stable.errors import UserError
+from icefall_stable.features.fbank import Fbank
+from icefall_stable.features.front_end import FrontEnd
 from icefall_stable.options import flag_name, option
 
 if TYPE_CHECKING:
@@ -47,7 +50,7 @@ class DecodeConfig:
 
 
 def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None) -> dict[str, Score]:
-    """Score each split. `expected_sizes` are fields of `ModelConfig` that the checkpoint must agree with."""
+    """Score each split. `expected_sizes` are fields of its configuration that the checkpoint must agree with."""
     from icefall_stable.data.loader import eval_batches  # loads lhotse, which --help must not
     from icefall_stable.data.prepared import PreparedData
 
@@ -64,7 +67,7 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None
         logger.info("Decoding %s with %s", ", ".join(map(str, trained.sources)), recognizer.searcher)
         for split in splits:
             decoder = _SplitDecoder(trained, recognizer, trained.language or data.language)
-            batches = track(eval_batches(data, split, config.data), f"Decoding {split}")
+            batches = track(eval_batches(data, split, config.data, front_end=recognizer.front_end), f"Decoding {split}")
             scores[split] = score_results(result for batch in batches for result in decoder.results(batch))
             decoder.report(split, scores[split])
             # The names follow the flags. The search that ran differs from them if the model does not suit it.
@@ -93,7 +96,7 @@ class _SplitDecoder:
             reference, features = normalize_text(text, self.language), padded[:length]
             if features.isfinite().all():
                 self._note(cut_id, reference, len(features))
-                usable.append((cut_id, reference, _pieces(features)))
+                usable.append((cut_id, reference, _pieces(features, self.recognizer.front_end)))
             else:
                 yield Result(cut_id, reference, "", "its features are not finite")
         found = iter(self.recognizer.recognize([piece for *_, pieces in usable for piece in pieces]))
@@ -108,14 +111,14 @@ class _SplitDecoder:
         failures = [f"{cut_id} ({reason})" for cut_id, reason in score.failures.items()]
         _warn(split, failures, "could not be decoded, and their words count as deletions")
         _warn(split, self.too_short, "are too short for the encoder, and give empty text")
-        _warn(split, self.in_pieces, f"are longer than {_MAX_WHOLE_SECONDS:.0f} s, and were cut at pauses")
+        _warn(split, self.in_pieces, f"are longer than {_MAX_WHOLE_SECONDS:.0f} s, and were cut into pieces")
         _warn(
             split,
             self.out_of_reach,
             "have more tokens than this search can emit; a model of --rnnt-type regular can reach them with "
             "--decoding-method beam_search, or with greedy_search and a larger --max-sym-per-frame",
         )
-        audio, elapsed = self.frames / FRAMES_PER_SECOND, time.monotonic() - self.started
+        audio, elapsed = self.frames / self.recognizer.front_end.frames_per_second, time.monotonic() - self.started
         logger.info("%s: %s; %.0f s of audio in %.1f s", split, score, audio, elapsed)
 
     def _note(self, cut_id: str, reference: str, feature_frames: int) -> None:
@@ -125,13 +128,15 @@ class _SplitDecoder:
             self.too_short.append(cut_id)
         elif not self.recognizer.searcher.can_reach(self.tokenizer.encode(reference), num_frames):
             self.out_of_reach.append(cut_id)
-        if feature_frames > _MAX_WHOLE_SECONDS * FRAMES_PER_SECOND:
+        if feature_frames > _MAX_WHOLE_SECONDS * self.recognizer.front_end.frames_per_second:
             self.in_pieces.append(cut_id)
 
 
-def _pieces(features: Tensor) -> list[Tensor]:
-    if len(features) <= _MAX_WHOLE_SECONDS * FRAMES_PER_SECOND:
+def _pieces(features: Tensor, front_end: FrontEnd) -> list[Tensor]:
+    if len(features) <= _MAX_WHOLE_SECONDS * front_end.frames_per_second:
         return [features]
+    if not isinstance(front_end, Fbank):  # pauses are found in log-mel energies
+        return list(features.chunk(math.ceil(len(features) / front_end.frames_per_second / SegmentConfig.max_segment)))
     return [segment.features for segment in split_at_pauses([features], SegmentConfig())]
 
 
@@ -153,7 +158,7 @@ def _chosen_splits(names: str | None, data: "PreparedData") -> list[str]:
 
 def _check_sizes(trained: TrainedModel, expected_sizes: Mapping[str, int]) -> None:
     for name, expected in expected_sizes.items():
-        if (actual := getattr(trained.model.config, name)) != expected:
+        if (actual := getattr(trained.model.config, name, None)) != expected:
             raise UserError(
                 f"{flag_name(name)} is {expected}, but {trained.sources[-1]} has {actual}. "
                 "Leave the flag out: sizes are read from the checkpoint."

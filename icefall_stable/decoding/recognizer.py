@@ -8,8 +8,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
 from icefall_stable.decoding.search.searcher import Searcher
-from icefall_stable.decoding.segments import FRAMES_PER_SECOND, loudness
-from icefall_stable.model.conformer.config import encoder_frames
 from icefall_stable.model.transducer import Transducer
 
 NOT_FINITE = "the model's output is not finite; `icefall-stable inspect` checks its weights"
@@ -23,16 +21,17 @@ class Recognizer:
     ) -> None:
         self.model = model.eval()
         self.searcher = Searcher(model, config, rnnt_type)
-        self._tail_frames = round(config.tail_padding * FRAMES_PER_SECOND)
-        self._batch_frames = max_duration * FRAMES_PER_SECOND
+        self.front_end = model.encoder.front_end
+        self._tail_frames = round(config.tail_padding * self.front_end.frames_per_second)
+        self._batch_frames = max_duration * self.front_end.frames_per_second
 
     def num_frames(self, feature_frames: int) -> int:
         """Encoder frames that the search gets for an utterance."""
         padded = feature_frames + self._tail_frames if feature_frames else 0
-        return int(encoder_frames(padded, self.model.config.subsampling_factor))
+        return self.model.encoder.output_frames(padded)
 
     def recognize(self, utterances: Sequence[Tensor]) -> list[Hypothesis | None]:
-        """Each utterance is (T0, 80). One too short for the encoder has no tokens; None means non-finite scores."""
+        """Each utterance is (T0, dim). One too short for the encoder has no tokens; None means non-finite scores."""
         results: list[Hypothesis | None] = [Hypothesis([], [], []) for _ in utterances]
         for indices in self._batches([len(features) for features in utterances]):
             found = self.searcher(*self.encode([utterances[index] for index in indices]))
@@ -44,15 +43,9 @@ class Recognizer:
     def encode(self, utterances: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The encoder's output (N, T, D) and lengths (N,)."""
         device = next(self.model.parameters()).device
-        padded = [self._with_tail(features) for features in utterances]
+        padded = [self.front_end.with_tail(features, self._tail_frames) for features in utterances]
         lengths = torch.tensor([len(features) for features in padded], device=device)
         return self.model.encoder(pad_sequence(padded, batch_first=True).to(device), lengths)
-
-    def _with_tail(self, features: Tensor) -> Tensor:
-        """Repeat the utterance's quietest frame: models have heard such room noise, but never the padding value."""
-        if not self._tail_frames:
-            return features
-        return torch.cat([features, features[loudness(features).argmin()].expand(self._tail_frames, -1)])
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """Indices of the utterances that the encoder can take, longest first."""

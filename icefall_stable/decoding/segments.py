@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from icefall_stable.features.fbank import FBANK, VOICE_BINS, loudness
 from icefall_stable.options import check_options, option
 
-FRAMES_PER_SECOND = 100
+FRAMES_PER_SECOND = FBANK.frames_per_second
 
 # Loudness is the natural logarithm of power, so 1 is 4.3 dB. Lengths are in feature frames.
-_VOICE_BINS = slice(5, 60)  # about 150 to 4,000 Hz: no mains hum, and no hiss of "s" to outshine the vowels
 _SMOOTHING = 11
 _NEIGHBOURHOOD = 150  # quiet is judged against this much on each side, since speakers and rooms change
 _QUIET_FRACTION = 0.55  # of the way from the neighbourhood's quietest to its loudest; breaths stay below it
@@ -46,11 +46,6 @@ class Segment(NamedTuple):
     start: int  # feature frame
     features: Tensor  # (T0, 80)
     silent: bool
-
-
-def loudness(features: Tensor) -> Tensor:
-    """(T0, 80) log-mel energies to (T0,)."""
-    return features[:, _VOICE_BINS].logsumexp(dim=1)
 
 
 def split_at_pauses(blocks: Iterable[Tensor], config: SegmentConfig) -> Iterator[Segment]:
@@ -127,7 +122,7 @@ def _is_below(level: Tensor, fraction: float) -> Tensor:
 
 def _at_floor(features: Tensor) -> Tensor:
     """Where a cut harms no word. The mean of the logarithms shows faint voicing and a final "s" alike."""
-    low = _is_below(_smoothed(features[:, _VOICE_BINS.start :].mean(dim=1)), _FLOOR_FRACTION)
+    low = _is_below(_smoothed(features[:, VOICE_BINS.start :].mean(dim=1)), _FLOOR_FRACTION)
     return _running_max((~low).float(), _CLEARANCE) == 0
 
 

@@ -14,14 +14,16 @@ import torch
 
 from icefall_stable.data.batch import Batch
 from icefall_stable.errors import UserError
-from icefall_stable.model.conformer.config import MODEL_SIZES, ModelConfig
+from icefall_stable.model.conformer.config import MODEL_SIZES
+from icefall_stable.model.conformer.family import ConformerConfig
 from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.speed import compile_layers, tune_process
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
-from icefall_stable.training.config import OptimConfig, TrainConfig
+from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.guard.decisions import GuardConfig
 from icefall_stable.training.step.objective import AUTOCAST_TYPES, Examples
+from icefall_stable.training.step.optimizer import OptimConfig
 from icefall_stable.training.training_step import TrainingStep
 
 _FRAMES_PER_SECOND = 100
@@ -133,11 +135,11 @@ def make_step(
     """A function that trains one step on one random batch, after the warm-up, when every loss counts."""
     torch.manual_seed(0)
     load = WORKLOADS[size]
-    model = Transducer(ModelConfig(vocab_size=load.vocab_size, **MODEL_SIZES[size])).to(device).train()  # type: ignore[arg-type]
+    model = Transducer(ConformerConfig(vocab_size=load.vocab_size, **MODEL_SIZES[size])).to(device).train()  # type: ignore[arg-type]
     if compiled:
         compile_layers(model)
     names = [f"random-{index}" for index in range(load.utterances)]
-    features = torch.randn(load.utterances, load.frames, model.config.feature_dim)
+    features = torch.randn(load.utterances, load.frames, model.encoder.front_end.dim)
     batch = Batch(names, names, features, torch.full((load.utterances,), load.frames))
     examples = Examples(batch, torch.randint(3, load.vocab_size, (load.utterances, load.tokens)).tolist())
     # The low rate stands in for a trained model: the full one, with no warm-up, would make a new model diverge.

@@ -4,11 +4,9 @@ import importlib.util
 import json
 import logging
 import tempfile
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import torch.nn.functional as F
 
 from icefall_stable import __version__
 from icefall_stable.checkpoint.averaging import CheckpointChoice
@@ -16,7 +14,7 @@ from icefall_stable.checkpoint.contents import model_contents, write_checkpoint
 from icefall_stable.checkpoint.trained import BPE_MODEL_HELP, CHECKPOINT_HELP, TrainedModel, choose_source, load_trained
 from icefall_stable.errors import UserError
 from icefall_stable.files import PARTIAL_PREFIX, write_json, write_text
-from icefall_stable.model.transducer import Transducer
+from icefall_stable.model.families import family_of
 from icefall_stable.options import option
 
 logger = logging.getLogger(__name__)
@@ -24,7 +22,6 @@ logger = logging.getLogger(__name__)
 EXPORT_VERSION = 1
 
 _FOR_ICEFALL = "pretrained-icefall.pt"
-_ICEFALL_KERNEL = 31  # its scripts have no flag for this
 
 # Largest accepted |ONNX - PyTorch| / |PyTorch|. A graph that is wrong, not merely rounded, is off by about 1.
 _FLOAT_TOLERANCE = 1e-3
@@ -87,28 +84,9 @@ def _write_pretrained(trained: TrainedModel, record: dict[str, Any], folder: Pat
     contents = model_contents(trained.model, trained.tokenizer.to_bytes(), trained.language)
     contents |= {"rnnt_type": trained.rnnt_type, "export": record}
     write_checkpoint(folder / "pretrained.pt", contents)
-    config = trained.model.config
-    if config.subsampling_factor != 4:
-        logger.warning(
-            "icefall's own model code always subsamples by 4. It would load this model and decode it wrongly."
-        )
-    elif config.cnn_module_kernel > _ICEFALL_KERNEL:
-        logger.warning("To load this model, icefall's Conformer needs cnn_module_kernel=%d.", config.cnn_module_kernel)
-    elif config.cnn_module_kernel < _ICEFALL_KERNEL or config.ctc_head:
-        write_checkpoint(folder / _FOR_ICEFALL, contents | _in_icefalls_shapes(trained.model))
-        logger.info("For icefall's own scripts, use %s: it has their kernel size and no CTC head.", _FOR_ICEFALL)
-
-
-def _in_icefalls_shapes(model: Transducer) -> dict[str, Any]:
-    """The same transducer without its CTC head. Zeros on both sides widen a kernel and leave its output as it is."""
-    margin = (_ICEFALL_KERNEL - model.config.cnn_module_kernel) // 2
-    weights = {
-        name: F.pad(value, (margin, margin)) if name.endswith(".depthwise_conv.weight") else value
-        for name, value in model.state_dict().items()
-        if not name.startswith("ctc_output.")
-    }
-    config = replace(model.config, cnn_module_kernel=_ICEFALL_KERNEL, ctc_head=False)
-    return {"model": weights, "model_config": asdict(config)}
+    if changes := family_of(trained.model.config).export_for_icefall(trained.model):
+        write_checkpoint(folder / _FOR_ICEFALL, contents | changes)
+        logger.info("For icefall's own scripts, use %s, which has the names and shapes that they expect.", _FOR_ICEFALL)
 
 
 def _write_onnx(trained: TrainedModel, record: dict[str, Any], folder: Path, int8: bool) -> dict[str, float]:

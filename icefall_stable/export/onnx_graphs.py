@@ -16,9 +16,11 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from icefall_stable.model.conformer.config import MIN_FEATURE_FRAMES
-from icefall_stable.model.conformer.layers import Scaled
+from icefall_stable.constants import BLANK
+from icefall_stable.features.frames import MIN_FEATURE_FRAMES
+from icefall_stable.model.families import family_of
 from icefall_stable.model.fast_paths import plain_layers
+from icefall_stable.model.scaled import Scaled
 from icefall_stable.model.transducer import Transducer
 
 _OPSET = 13
@@ -80,7 +82,7 @@ def write_graphs(model: Transducer, paths: Mapping[str, Path], metadata: Mapping
     """Write each part in float32, with `metadata` beside what sherpa-onnx reads."""
     config = model.config
     required: dict[str, dict[str, object]] = {
-        "encoder": {"model_type": "conformer", "version": 1, "subsampling_factor": config.subsampling_factor},
+        "encoder": family_of(config).onnx_metadata(model),
         "decoder": {"context_size": config.context_size, "vocab_size": config.vocab_size},
         "joiner": {"joiner_dim": config.joiner_dim},
     }
@@ -156,10 +158,10 @@ def _make_case(model: Transducer, lengths: tuple[int, ...]) -> Case:
     """Seeded inputs. The features have the level and spread of log-mel speech, and change as slowly."""
     generator, config = torch.Generator().manual_seed(len(lengths)), model.config
     coarse = torch.randn(len(lengths), 1, max(lengths) // 8 + 2, 8, generator=generator)
-    smooth = nn.functional.interpolate(coarse, (max(lengths), config.feature_dim), mode="bilinear")[:, 0]
+    smooth = nn.functional.interpolate(coarse, (max(lengths), model.encoder.front_end.dim), mode="bilinear")[:, 0]
     features = (-9 + 4 * smooth + torch.randn(smooth.shape, generator=generator), torch.tensor(lengths))
     contexts = torch.randint(config.vocab_size, (4 * len(lengths) + 1, config.context_size), generator=generator)
-    contexts[0] = torch.tensor([-1] * (config.context_size - 1) + [0])
+    contexts[0] = torch.tensor([-1] * (config.context_size - 1) + [BLANK])
 
     encoded, decoded = _Encoder(model)(*features), _Decoder(model)(contexts)
     frames = encoded[0][0, torch.randint(encoded[0].size(1), (len(contexts),), generator=generator)]

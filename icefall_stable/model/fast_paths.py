@@ -1,4 +1,4 @@
-"""When the native kernels run, and how they are called."""
+"""When the encoders' native kernels run, and how they are called."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,19 +40,6 @@ def can_drop_natively(x: Tensor) -> bool:
     return _suits_kernels(x) and _native_dropout.get()
 
 
-def run_kernel(name: str, *args: Tensor | int | float | None) -> None:
-    """Kernels see only addresses, so anything they would misread is refused here."""
-    for arg in args:
-        if isinstance(arg, Tensor) and not (arg.is_contiguous() and arg.is_cpu and arg.dtype in _KERNEL_TYPES):
-            raise TypeError(f"{name} needs contiguous float32 on the CPU, not {arg.dtype} on {arg.device}")
-    library = load_library("model")
-    assert library is not None
-    library.call(name, *args)
-
-
-_KERNEL_TYPES = (torch.float32, torch.int64)
-
-
 def _suits_kernels(x: Tensor) -> bool:
     if is_compiling() or torch.jit.is_tracing():
         return False
@@ -65,3 +52,16 @@ def _cpu_autocast() -> bool:
         return torch.is_autocast_enabled("cpu")
     except TypeError:  # before torch 2.4
         return torch.is_autocast_cpu_enabled()
+
+
+_KERNEL_TYPES = (torch.float32, torch.int64)
+
+
+def run_kernel(name: str, *args: Tensor | int | float | None) -> None:
+    """Kernels see only addresses, so anything they would misread is refused here."""
+    for arg in args:
+        if isinstance(arg, Tensor) and not (arg.is_contiguous() and arg.is_cpu and arg.dtype in _KERNEL_TYPES):
+            raise TypeError(f"{name} needs contiguous float32 on the CPU, not {arg.dtype} on {arg.device}")
+    library = load_library("model")
+    assert library is not None
+    library.call(name, *args)

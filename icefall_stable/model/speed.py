@@ -32,8 +32,8 @@ def tune_process() -> ExitStack:
 
 
 def compile_layers(model: Transducer) -> None:
-    """Compile the Conformer layers in place, once for all batch shapes. State-dict keys do not change."""
-    layers = model.encoder.encoder.layers
+    """Compile the encoder's layers in place, once for all batch shapes. State-dict keys do not change."""
+    layers = model.encoder.repeated_layers()
     if torch.__version__ < "2.3":
         raise UserError(f"--compile needs torch 2.3 or later, and this is {torch.__version__}. Leave it out.")
     if next(model.parameters()).is_cpu and load_library("model"):

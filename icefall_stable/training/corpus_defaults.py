@@ -1,6 +1,10 @@
 """Defaults that suit the size of a corpus. icefall's own suit hundreds of hours, and never warm up on one."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from icefall_stable.model.families import family_in, family_named
+from icefall_stable.model.family import Corpus
 
 _HOUR = 3600.0
 SMALL_CORPUS_SECONDS = 10 * _HOUR
@@ -8,16 +12,26 @@ LARGE_CORPUS_SECONDS = 80 * _HOUR
 _SMALL_RUN_SECONDS = 45 * _HOUR  # what a run on a small corpus hears in all
 
 
-def corpus_defaults(recorded_seconds: float, epoch_seconds: float, num_epochs: int | None = None) -> dict[str, Any]:
+def corpus_defaults(
+    recorded_seconds: float,
+    epoch_seconds: float,
+    num_epochs: int | None = None,
+    chosen: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     """`recorded_seconds` is the training speech itself; `epoch_seconds` also counts its speed-perturbed copies.
 
-    On a small corpus the schedule follows `num_epochs`, where that has been chosen.
+    On a small corpus the schedule follows `num_epochs`, where that has been chosen. The family of the `chosen` flags
+    has the last word.
     """
+    size: Literal["small", "medium", "large"]
     if recorded_seconds >= LARGE_CORPUS_SECONDS:
-        return {"model_size": "stateless4", "max_duration": 200.0}
-    if recorded_seconds >= SMALL_CORPUS_SECONDS:
-        return {"model_size": "stateless5-M", "max_duration": 150.0, "warm_step": 1500, "num_epochs": 40}
-    return _small_corpus_defaults(epoch_seconds, num_epochs)
+        size, flags = "large", {"max_duration": 200.0}
+    elif recorded_seconds >= SMALL_CORPUS_SECONDS:
+        size, flags = "medium", {"max_duration": 150.0, "warm_step": 1500, "num_epochs": 40}
+    else:
+        size, flags = "small", _small_corpus_defaults(epoch_seconds, num_epochs)
+    family = family_in(chosen or {}) or family_named()
+    return flags | family.default_flags(Corpus(size, recorded_seconds, epoch_seconds), chosen or {})
 
 
 def _small_corpus_defaults(epoch_seconds: float, num_epochs: int | None) -> dict[str, Any]:
@@ -26,12 +40,6 @@ def _small_corpus_defaults(epoch_seconds: float, num_epochs: int | None) -> dict
     max_duration = 20.0
     steps = num_epochs * epoch_seconds / max_duration
     return {
-        "model_size": "small",
-        "cnn_module_kernel": 7,
-        "context_size": 1,
-        "layer_dropout": 0.0,
-        "aux_layer_period": 0,
-        "gentle_start": True,
         "rnnt_type": "modified",
         "ctc_loss_scale": 0.5,
         "num_epochs": num_epochs,

@@ -87,6 +87,8 @@ class Reporter:
         self.scalars(position.recent.per_frame(), "train/tot_")
 
     def scales(self, values: Mapping[str, float], at_clamp: list[str]) -> None:
+        if not values:
+            return
         self.scalars({"min": min(values.values()), "max": max(values.values()), "at_clamp": len(at_clamp)}, "scales/")
         self.scalars({name: value for name, value in values.items() if not name.startswith("encoder.")}, "log_scale/")
         self.text("scales/names_at_clamp", at_clamp or ["none"])

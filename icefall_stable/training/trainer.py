@@ -2,40 +2,35 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, islice, takewhile
 
 import torch
 
 from icefall_stable import losses
-from icefall_stable.checkpoint.contents import model_contents
 from icefall_stable.data.batch import Batch
 from icefall_stable.data.loader import TrainLoader, eval_batches
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import Interrupted, UserError
-from icefall_stable.model.scales import log_scales
 from icefall_stable.model.speed import compile_layers
 from icefall_stable.training import preflight
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.diagnose.dumps import DumpWriter
 from icefall_stable.training.guard.decisions import Action, Decision
 from icefall_stable.training.guard.incidents import Incident
-from icefall_stable.training.guard.triage import Report
-from icefall_stable.training.guard.weights import ScaleWatch
-from icefall_stable.training.plan import store_flags
+from icefall_stable.training.guard.triage import RankReport
 from icefall_stable.training.process import StopSignal
 from icefall_stable.training.reporter import Reporter
 from icefall_stable.training.state import restore
-from icefall_stable.training.state.position import Snapshots
-from icefall_stable.training.state.start import Start, clear_the_way, save_checkpoint
+from icefall_stable.training.state.saver import Saver
+from icefall_stable.training.state.snapshots import Snapshots
+from icefall_stable.training.state.start import Start, set_aside_stale_files
 from icefall_stable.training.step.objective import Examples
 from icefall_stable.training.step.ranks import RankLost, Ranks
+from icefall_stable.training.stored_flags import store_flags
 from icefall_stable.training.training_step import RefusedBatch, StepResult, TrainingStep
 from icefall_stable.training.validation import validate
 
 logger = logging.getLogger(__name__)
-
-_MAX_FAILED_SAVES = 3
 
 
 class TrainingStopped(UserError):
@@ -51,27 +46,27 @@ class Trainer:
         self.config, self.start, self.ranks, self.device = config, start, ranks, device
         self.data = PreparedData(config.data)
         self.tokenizer = restore.choose_tokenizer(config, self.data, start)
+        self.step = self._build_step()
         self.loader = TrainLoader(
-            self.data, config.data, seed=config.seed, rank=ranks.rank, world_size=ranks.world_size
+            self.data,
+            config.data,
+            seed=config.seed,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
+            front_end=self.model.encoder.front_end,
         )
-        self.model = restore.build_model(config, self.tokenizer, start).to(device).train()
-        if config.compile:
-            compile_layers(self.model)
-        dump_bytes = config.safety.max_dump_mb * 1e6
-        dumps = DumpWriter(config.exp_dir, ranks.rank, dump_bytes, self.tokenizer.to_bytes(), self.data.language)
-        self.step = TrainingStep(self.model, config, ranks, dumps)
         restore.restore_step(self.step, start, self.loader.num_batches)
         self.position = restore.restore_position(start, self.loader.num_batches)
         self.step.last_step = self.position.last_step(config.num_epochs, self.loader.num_batches)
-        self.average = restore.restore_average(self.model, start) if ranks.is_leader else None
-        self.repairs = restore.fit_scales_to_clamp(self.step, start, self.average)
-        self.snapshots = Snapshots(self.model, self.step.optimizer)
-        restore.restore_snapshots(self.snapshots, start, repaired=bool(self.repairs))
-        self.scale_watch = ScaleWatch(log_scales(self.model), config.optim.clamp)
         self.reporter = Reporter(config, self.position, self.loader.num_batches, active=ranks.is_leader)
+        self.saver = self._build_saver()
         self.stop_signal = StopSignal()
-        self.saved_step, self.failed_saves = self.position.step, 0
         start.contents = {}  # everything in it has been copied
+
+    model = property(lambda self: self.step.model)
+    average = property(lambda self: self.saver.average)
+    snapshots = property(lambda self: self.saver.snapshots)
+    saved_step = property(lambda self: self.saver.saved_step)
 
     def run(self) -> None:
         with self.reporter.opened(), self.stop_signal.caught():
@@ -81,7 +76,7 @@ class Trainer:
                     self._train_epoch()
             except Exception as error:
                 if isinstance(error, RankLost) or not isinstance(error, UserError | Interrupted):
-                    self._save_alone()
+                    self.saver.save_alone()
                 raise
             self._save_unsaved_steps()
             self._stop_on(self.ranks.gather(self.stop_signal.number))
@@ -93,13 +88,30 @@ class Trainer:
     def examples(self, batch: Batch) -> Examples:
         return Examples(batch, [self.tokenizer.encode(text) for text in batch.texts])
 
+    def _build_step(self) -> TrainingStep:
+        config, ranks = self.config, self.ranks
+        model = restore.build_model(config, self.tokenizer, self.start, ranks.world_size).to(self.device).train()
+        if config.compile:
+            compile_layers(model)
+        dump_bytes = config.safety.max_dump_mb * 1e6
+        dumps = DumpWriter(config.exp_dir, ranks.rank, dump_bytes, self.tokenizer.to_bytes(), self.data.language)
+        return TrainingStep(model, config, ranks, dumps)
+
+    def _build_saver(self) -> Saver:
+        average = restore.restore_average(self.model, self.start) if self.ranks.is_leader else None
+        self.start.repairs = restore.fit_scales_to_clamp(self.step, self.start, average)
+        snapshots = Snapshots(self.model, self.step.optimizer)
+        restore.restore_snapshots(snapshots, self.start, repaired=bool(self.start.repairs))
+        facts = self.loader.num_batches, self.tokenizer.to_bytes(), self.data.language
+        return Saver(self.step, self.position, average, snapshots, *facts, self.reporter.incidents, self.position.step)
+
     def _begin(self) -> None:
         self._describe_run()
         if self.ranks.is_leader:
-            self.reporter.incidents(clear_the_way(self.config.exp_dir, self.start))
+            self.reporter.incidents(set_aside_stale_files(self.config.exp_dir, self.start))
         if self.start.resumes:
             self.reporter.incidents([Incident("restart", "resume", f"from {self.start.path}")])
-        self.reporter.incidents(self.repairs)
+        self.reporter.incidents(self.start.repairs)
         if any(incident.kind == "diverged" for incident in self.start.unusable.values()):
             self._lower_learning_rate("the newest checkpoint had diverged", self.position.step)
         if self.ranks.is_leader:
@@ -129,7 +141,7 @@ class Trainer:
         for batch in self.loader.batches(position.epoch, start=position.batch):
             result = self._train_on(self.examples(batch))
             self._follow(result.decision)
-            self._keep_house(result)
+            self._run_periodic_tasks(result)
             self._stop_on([report.signal for report in result.reports])
             if self._out_of_steps() and position.batch < self.loader.num_batches:
                 self.reporter.epoch("so far")
@@ -139,7 +151,7 @@ class Trainer:
     def _train_on(self, examples: Examples) -> StepResult:
         tokens = list(chain.from_iterable(examples.tokens))
         unknown = tokens.count(self.tokenizer.unk_id)
-        report = Report(tokens=len(tokens), unknown_tokens=unknown, signal=self.stop_signal.number)
+        report = RankReport(tokens=len(tokens), unknown_tokens=unknown, signal=self.stop_signal.number)
         try:
             result = self.step.run(examples, self.position.step + 1, self.position.epoch, report)
         except RefusedBatch as error:
@@ -169,7 +181,7 @@ class Trainer:
         self.reporter.incidents([Incident(decision.kind, "stop", decision.reason)])
         if self.position.epoch_totals.utterances == 0:  # once the cause is mended, none of the epoch is missed
             self.position.start_epoch(self.position.epoch)
-            self.saved_step = min(self.saved_step, self.position.step - 1)
+            self.saver.saved_step = min(self.saved_step, self.position.step - 1)
         self._save_unsaved_steps()
         raise TrainingStopped(
             f"Training stopped at step {self.position.step}: {decision.reason}. The newest checkpoint in "
@@ -183,7 +195,7 @@ class Trainer:
         self.position.count(incident.tally())
         self.reporter.incidents([incident])
 
-    def _keep_house(self, result: StepResult) -> None:
+    def _run_periodic_tasks(self, result: StepResult) -> None:
         config, step = self.config, self.position.step
         if step % config.log_interval == 0 or step == 1:
             self.reporter.step(result.totals, self.step.curves(result))
@@ -198,7 +210,7 @@ class Trainer:
             self._validate()
         if step % config.save_every_n == 0:
             self._ensure_sound_weights()
-            self._save(f"checkpoint-{step}.pt")
+            self.saver.save(f"checkpoint-{step}.pt")
 
     def _finish_epoch(self) -> None:
         position, finished = self.position, self.position.epoch
@@ -208,7 +220,7 @@ class Trainer:
         self._ensure_sound_weights()
         best = position.note_losses(valid=self._validate())
         position.start_epoch(finished + 1)
-        self._save(f"epoch-{finished}.pt", also_as=[f"best-{kind}-loss.pt" for kind in best])
+        self.saver.save(f"epoch-{finished}.pt", also_as=[f"best-{kind}-loss.pt" for kind in best])
 
     def _validate(self) -> float | None:
         if not self.data.dev_splits:
@@ -224,12 +236,19 @@ class Trainer:
     def _dev_batches(self) -> Iterator[Batch]:
         rank, world_size = self.ranks.rank, self.ranks.world_size
         for split in self.data.dev_splits:
-            yield from eval_batches(self.data, split, self.config.data, rank=rank, world_size=world_size)
+            yield from eval_batches(
+                self.data,
+                split,
+                self.config.data,
+                rank=rank,
+                world_size=world_size,
+                front_end=self.model.encoder.front_end,
+            )
 
     def _watch_scales(self) -> None:
-        values = self.scale_watch.values()
-        self.reporter.scales(values, self.scale_watch.at_clamp(values))
-        self.reporter.incidents(filter(None, [self.scale_watch.drift(values)]))
+        values = self.step.scale_watch.values()
+        self.reporter.scales(values, self.step.scale_watch.at_clamp(values))
+        self.reporter.incidents(filter(None, [self.step.scale_watch.drift(values)]))
 
     def _out_of_steps(self) -> bool:
         return self.config.max_steps is not None and self.position.step >= self.config.max_steps
@@ -243,43 +262,6 @@ class Trainer:
             self._follow(self.step.guard.diverged(fault))
 
     def _save_unsaved_steps(self) -> None:
-        if self.position.step > self.saved_step:
+        if self.saver.has_unsaved_steps:
             self._ensure_sound_weights()
-            self._save(f"checkpoint-{self.position.step}.pt", last_chance=True)
-
-    def _save_alone(self) -> None:
-        """After a crash, here or on another rank. A GPU that has failed gives no weights, and that error is no news."""
-        with suppress(RuntimeError):
-            if self.ranks.is_leader and self.position.step > self.saved_step and not self.step.weights_fault():
-                self._write(f"checkpoint-{self.position.step}.pt", [])
-
-    def _save(self, name: str, also_as: list[str] | None = None, last_chance: bool = False) -> None:
-        """A failed save is tried again at the next one. A run that keeps failing stops, as its work would be lost."""
-        failure = self.ranks.from_leader(lambda: self._write(name, also_as or []))
-        self.failed_saves = self.failed_saves + 1 if failure else 0
-        if not failure:
-            self.saved_step = self.position.step
-        elif last_chance or self.failed_saves >= _MAX_FAILED_SAVES:
-            raise UserError(f"{failure}. Free some space; the same command then resumes from step {self.saved_step}.")
-
-    def _write(self, name: str, also_as: list[str]) -> str | None:
-        assert self.average is not None
-        path = self.config.exp_dir / name
-        unhealthy_steps = self.step.guard.unhealthy_steps
-        if not unhealthy_steps:
-            self.average.update(self.model, self.position.step)
-        contents = restore.run_contents(self.step, self.position, self.average, self.loader.num_batches)
-        contents.update(model_contents(self.model, self.tokenizer.to_bytes(), self.data.language))
-        if unhealthy_steps:
-            healthy = self.snapshots.newest_before(self.position.step - unhealthy_steps)
-            restore.put_healthy_state_first(contents, healthy)
-            detail = f"{name} has the weights of step {healthy.step}, as {unhealthy_steps} in a row were unhealthy"
-            self.reporter.incidents([Incident("unhealthy-at-save", "warn", detail)])
-        try:
-            save_checkpoint(path, contents, also_as, self.config.keep_last_k)
-        except OSError as error:
-            failure = f"could not write {path}: {error.strerror}"
-            self.reporter.incidents([Incident("save-failed", "warn", failure)])
-            return failure
-        logger.info("Saved %s", path)
-        return None
+            self.saver.save(f"checkpoint-{self.position.step}.pt", last_chance=True)

@@ -3,21 +3,23 @@
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from icefall_stable.errors import UserError
+from icefall_stable.model.scales import log_scales
 from icefall_stable.model.transducer import Transducer
-from icefall_stable.optim import Eden, Eve
-from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.config import TrainConfig, screen_for
 from icefall_stable.training.diagnose.dumps import Dump, DumpWriter, needs_dump
 from icefall_stable.training.guard.decisions import Action, Decision, Guard
 from icefall_stable.training.guard.incidents import Incident
-from icefall_stable.training.guard.screening import Screen
-from icefall_stable.training.guard.triage import Report, Triage
-from icefall_stable.training.guard.weights import WeightCheck
+from icefall_stable.training.guard.triage import RankReport, Triage
+from icefall_stable.training.guard.weights import ScaleWatch, WeightCheck
 from icefall_stable.training.step.loss_scale import LossScale
 from icefall_stable.training.step.metrics import Totals
 from icefall_stable.training.step.objective import Examples, Objective
+from icefall_stable.training.step.optimizer import make_optimizer, set_schedule
 from icefall_stable.training.step.passes import Passes
 from icefall_stable.training.step.ranks import Ranks
 
@@ -31,7 +33,7 @@ class StepResult:
     """The same on every rank."""
 
     decision: Decision
-    reports: list[Report]
+    reports: list[RankReport]
 
     @property
     def totals(self) -> Totals:
@@ -64,23 +66,22 @@ class TrainingStep:
         self, model: Transducer, config: TrainConfig, ranks: Ranks | None = None, dumps: DumpWriter | None = None
     ) -> None:
         self.model, self.config, self.ranks, self.dumps = model, config, ranks or Ranks(), dumps
-        scalar_min, scalar_max = config.optim.clamp or (None, None)
-        self.optimizer = Eve(model.parameters(), config.optim.initial_lr, scalar_min=scalar_min, scalar_max=scalar_max)
-        self.scheduler = Eden(self.optimizer, config.optim.lr_batches, config.optim.lr_epochs)
+        self.optimizer, self.scheduler = make_optimizer(model, config.optim)
         self.lr_factor = 1.0  # lowered by each rollback
         self.last_step = math.inf  # where --lr-fade ends
         self.loss_scale = LossScale(enabled=config.optim.precision == "fp16")
         self.guard = Guard(config.safety)
         self.weight_check = WeightCheck(dict(model.named_parameters()))
+        self.scale_watch = ScaleWatch(log_scales(model), config.optim.clamp)
         self.screen = screen_for(model, config)
         self.passes = Passes(
             Objective(model, config.loss, config.optim.precision),
             measure_gradient=config.safety.guard or self.loss_scale.enabled,
         )
 
-    def run(self, examples: Examples, step: int, epoch: int, report: Report | None = None) -> StepResult:
+    def run(self, examples: Examples, step: int, epoch: int, report: RankReport | None = None) -> StepResult:
         """`step` and `epoch` count from 1. Whatever `report` already holds reaches the other ranks."""
-        report = report or Report()
+        report = report or RankReport()
         self._set_schedule(step, epoch)
         self._compute_gradient(examples, step, report)
         self._record(examples, step, epoch, report)
@@ -106,18 +107,32 @@ class TrainingStep:
         curves["grad_norm"] = max(report.gradient_norm for report in result.reports)
         return {**curves, "grad_scale": self.loss_scale.value} if self.loss_scale.enabled else curves
 
+    def state_dict(self) -> dict[str, Any]:
+        """Entries of a checkpoint, under icefall's names where it has them."""
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler.state_dict(),
+            "grad_scaler": self.loss_scale.state_dict(),
+            "guard_state": self.guard.state_dict(),
+            "lr_factor": self.lr_factor,
+        }
+
+    def load_state_dict(self, contents: Mapping[str, Any]) -> None:
+        """The schedule is not loaded: it follows from the flags and the step."""
+        if contents.get("optimizer"):
+            self.optimizer.load_state_dict(contents["optimizer"])
+        self.loss_scale.load_state_dict(contents.get("grad_scaler") or {})
+        self.guard.load_state_dict(contents.get("guard_state", {}))
+        if contents.get("initial_lr") == self.config.optim.initial_lr:  # a rate chosen anew is meant as it stands
+            self.lr_factor = contents.get("lr_factor", 1.0)
+
     def _set_schedule(self, step: int, epoch: int) -> None:
         fade = self.config.optim.fade(step, self.last_step)
-        self.scheduler.base_lrs = [self.config.optim.initial_lr * self.lr_factor * fade]
-        self.scheduler.step_epoch(epoch - 1)
-        self.scheduler.step_batch(step)
-        # Eve's decay ignores the rate, but a rate of 0 is asked for in order to leave the weights as they are.
-        decay = self.optimizer.defaults["weight_decay"] if self.config.optim.initial_lr else 0.0
-        self.optimizer.param_groups[0]["weight_decay"] = decay
+        set_schedule(self.scheduler, self.config.optim.initial_lr * self.lr_factor * fade, step, epoch)
         if self.config.loss.pruned_loss_scale(step) != self.config.loss.pruned_loss_scale(step - 1):
             self.guard.expect_larger_gradients()
 
-    def _compute_gradient(self, examples: Examples, step: int, report: Report) -> None:
+    def _compute_gradient(self, examples: Examples, step: int, report: RankReport) -> None:
         # With broken weights any utterance may fail, and none of them would be to blame.
         report.weights_fault = self.weights_fault()
         if report.weights_fault:
@@ -133,7 +148,7 @@ class TrainingStep:
         else:
             triage.compute_unchecked_gradient(examples)
 
-    def _record(self, examples: Examples, step: int, epoch: int, report: Report) -> None:
+    def _record(self, examples: Examples, step: int, epoch: int, report: RankReport) -> None:
         for incident in report.incidents:
             incident.step, incident.epoch, incident.rank = step, epoch, self.ranks.rank
         if self.dumps and (serious := list(filter(needs_dump, report.incidents))):
@@ -142,8 +157,3 @@ class TrainingStep:
 
     def _seed(self, step: int) -> int:
         return step_seed(self.config.seed, step, self.ranks.rank)
-
-
-def screen_for(model: Transducer, config: TrainConfig) -> Screen:
-    with_ctc = config.loss.ctc_loss_scale > 0
-    return Screen(model.config.subsampling_factor, config.safety.t_less_than_s, with_ctc, config.safety.guard)

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from icefall_stable.model.conformer.config import ModelConfig
+from icefall_stable.model.conformer.family import ConformerConfig
 from icefall_stable.model.transducer import Transducer
 from tests.data.corpus import WORDS
 
@@ -11,7 +11,7 @@ def small_model(vocab_size, seed=0, **changes):
     sizes |= {"decoder_dim": 32, "joiner_dim": 32}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return Transducer(ModelConfig(vocab_size, **sizes | changes)).eval()
+        return Transducer(ConformerConfig(vocab_size, **sizes | changes)).eval()
 
 
 def some_text(generator, num_words):

@@ -1,12 +1,13 @@
 import torch
 
-from icefall_stable.model.conformer.config import MODEL_SIZES, ModelConfig
+from icefall_stable.model.conformer.config import MODEL_SIZES
+from icefall_stable.model.conformer.family import ConformerConfig
 from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
 
 
 def test_a_gentle_start_centres_the_features_and_leaves_later_layers_computing_the_same():
     torch.manual_seed(0)
-    front = Conv2dSubsampling(ModelConfig(vocab_size=9, **MODEL_SIZES["tiny"]))
+    front = Conv2dSubsampling(ConformerConfig(vocab_size=9, **MODEL_SIZES["tiny"]))
     before, stored_before = front.out.get_weight(), front.out.weight.norm()
     front.start_gently()
     torch.testing.assert_close(front.out.get_weight(), before)

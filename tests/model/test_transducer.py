@@ -8,10 +8,13 @@ import torch
 from icefall_stable import load_model
 from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.errors import UserError
+from icefall_stable.features.frames import encoder_frames
 from icefall_stable.model.conformer.attention import RelPositionMultiheadAttention, relative_positions
-from icefall_stable.model.conformer.config import MODEL_SIZES, ModelConfig, encoder_frames
-from icefall_stable.model.conformer.layers import ActivationBalancer, BasicNorm, ScaledLinear
+from icefall_stable.model.conformer.config import MODEL_SIZES
+from icefall_stable.model.conformer.family import ConformerConfig
+from icefall_stable.model.conformer.layers import ActivationBalancer, BasicNorm
 from icefall_stable.model.fast_paths import plain_layers
+from icefall_stable.model.scaled import ScaledLinear
 from icefall_stable.model.transducer import Transducer
 from tests.model.models import SIZES, make_batch, make_model
 
@@ -23,7 +26,7 @@ def either_path(request):
 
 
 def skeleton(size):
-    return Transducer(ModelConfig(vocab_size=500, **MODEL_SIZES[size]))
+    return Transducer(ConformerConfig(vocab_size=500, **MODEL_SIZES[size]))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,7 @@ def test_presets_have_the_published_sizes(size, count, tapped):
 
 def test_icefalls_checkpoint_gives_icefalls_activations(reference_dir, either_path):
     model, stored = load_model(reference_dir / "epoch-30.pt"), np.load(reference_dir / "activations.npz")
-    assert model.config == ModelConfig(vocab_size=100, **MODEL_SIZES["small"])
+    assert model.config == ConformerConfig(vocab_size=100, **MODEL_SIZES["small"])
     assert list(model.state_dict()) == list(read_checkpoint(reference_dir / "epoch-30.pt")["model"])
     for utterance in {key.split("/")[0] for key in stored}:
         expected = {key.split("/")[1]: torch.tensor(stored[key]) for key in stored if key.startswith(utterance)}
@@ -92,7 +95,7 @@ def test_wrong_shapes_are_refused():
 )
 def test_impossible_sizes_name_their_flag(change, flag):
     with pytest.raises(UserError, match=flag):
-        ModelConfig(**{**SIZES, **change})
+        ConformerConfig(**{**SIZES, **change})
 
 
 @torch.no_grad()

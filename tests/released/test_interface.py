@@ -78,7 +78,8 @@ def breaks(module, name, released):
 @pytest.mark.parametrize("path", MODULES)
 def test_a_module_has_its_released_names_and_they_take_their_released_calls(path):
     module = import_module(path)
-    found = [problem for name, released in MODULES[path].items() for problem in breaks(module, name, released)]
+    names = {name: released for name, released in MODULES[path].items() if name != "logger"}  # the module's own
+    found = [problem for name, released in names.items() for problem in breaks(module, name, released)]
     assert not found, "\n".join(found)
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.errors import UserError
-from icefall_stable.training.config import OptimConfig
 from icefall_stable.training.plan import plan_run
+from icefall_stable.training.step.optimizer import OptimConfig
 from tests.training.runs import run
 
 

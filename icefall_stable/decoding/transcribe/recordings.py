@@ -27,6 +27,23 @@ _HARMLESS_LOSS = 0.05  # seconds
 _SHIFT = round(FRAME_SHIFT * SAMPLE_RATE)
 
 
+class SampleQueue:
+    """Keeps the samples that pass through it, until they are taken."""
+
+    def __init__(self) -> None:
+        self._held = np.zeros(0, np.float32)
+
+    def filled_from(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        for block in blocks:
+            self._held = np.concatenate([self._held, block])
+            yield block
+
+    def take(self, frames: int) -> np.ndarray:
+        """The samples of the next so many fbank frames."""
+        taken, self._held = np.split(self._held, [frames * _SHIFT])
+        return taken
+
+
 def find_recordings(path: Path) -> list[Path]:
     """`path` itself, or if it is a folder the audio files at any depth in it, in order. Hidden files are left out."""
     if not path.is_dir():

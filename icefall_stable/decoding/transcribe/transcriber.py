@@ -18,9 +18,16 @@ from icefall_stable.data.records import printable
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.decoding.segments import FRAMES_PER_SECOND, Segment, SegmentConfig, split_at_pauses
-from icefall_stable.decoding.transcribe.recordings import array_samples, file_samples, find_recordings, stream_features
+from icefall_stable.decoding.transcribe.recordings import (
+    SampleQueue,
+    array_samples,
+    file_samples,
+    find_recordings,
+    stream_features,
+)
 from icefall_stable.decoding.transcribe.transcript import Failure, Transcript, Word, timed_words
 from icefall_stable.errors import UserError
+from icefall_stable.features.fbank import Fbank
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +78,7 @@ class Transcriber:
         trained = load_trained(source, None if bpe_model is None else Path(bpe_model), device)
         self._recognizer = Recognizer(trained.model, search_config, trained.rnnt_type, _BATCH_SECONDS)
         self._tokenizer = trained.tokenizer
-        self._frame_seconds = trained.model.config.subsampling_factor / FRAMES_PER_SECOND
+        self._frame_seconds = trained.model.encoder.subsampling_factor / self._recognizer.front_end.frames_per_second
 
     def transcribe(self, audio: PathLike | np.ndarray | Tensor, sample_rate: int = SAMPLE_RATE) -> Transcript:
         """One file, or an array of samples at `sample_rate`. Raises `UserError` if it cannot be transcribed."""
@@ -89,11 +96,11 @@ class Transcriber:
 
     def _run(self, sources: Iterable[tuple[_Recording, Iterable[np.ndarray]]]) -> Iterator[Transcript | Failure]:
         waiting: deque[_Recording] = deque()
-        pool: list[tuple[_Recording, Segment]] = []
+        pool: list[tuple[_Recording, Segment, Tensor]] = []
         pooled_frames = 0
         for recording, samples in sources:
-            for segment in self._segments(recording, samples):
-                pool.append((recording, segment))
+            for segment, model_input in self._segments(recording, samples):
+                pool.append((recording, segment, model_input))
                 pooled_frames += len(segment.features)
                 if pooled_frames > _POOL_SECONDS * FRAMES_PER_SECOND:
                     self._decode(pool)
@@ -106,24 +113,26 @@ class Transcriber:
         self._decode(pool)
         yield from (recording.result() for recording in waiting)
 
-    def _segments(self, recording: _Recording, samples: Iterable[np.ndarray]) -> Iterator[Segment]:
-        """Those that may hold speech."""
+    def _segments(self, recording: _Recording, samples: Iterable[np.ndarray]) -> Iterator[tuple[Segment, Tensor]]:
+        """Those that may hold speech, each with the model's input. Pauses are always found in log-mel energies."""
+        front_end, queue = self._recognizer.front_end, SampleQueue()
         try:
-            features = stream_features(samples, recording.path or "The audio")
+            features = stream_features(queue.filled_from(samples), recording.path or "The audio")
             for segment in split_at_pauses(features, self._segment_config):
                 recording.frames += len(segment.features)
+                own_samples = queue.take(len(segment.features))
                 if segment.silent:
                     recording.silent_frames += len(segment.features)
                 else:
-                    yield segment
+                    yield segment, segment.features if isinstance(front_end, Fbank) else front_end(own_samples)
         except AudioError as error:
             recording.error = str(error)
         except OSError as error:
             recording.error = f"{recording.path} cannot be read ({error.strerror}). Check the path and its permissions."
 
-    def _decode(self, pool: list[tuple[_Recording, Segment]]) -> None:
-        hypotheses = self._recognizer.recognize([segment.features for _, segment in pool])
-        for (recording, segment), hypothesis in zip(pool, hypotheses, strict=True):
+    def _decode(self, pool: list[tuple[_Recording, Segment, Tensor]]) -> None:
+        hypotheses = self._recognizer.recognize([model_input for *_, model_input in pool])
+        for (recording, segment, _), hypothesis in zip(pool, hypotheses, strict=True):
             start, end = segment.start / FRAMES_PER_SECOND, (segment.start + len(segment.features)) / FRAMES_PER_SECOND
             if hypothesis is None:
                 recording.error = f"{recording.path or 'The audio'}, from {start:.2f} s: {NOT_FINITE}."

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from icefall_stable import losses
-from icefall_stable.training.step.objective import BLANK, LossConfig
+from icefall_stable.constants import BLANK
+from icefall_stable.training.step.objective import LossConfig
 
 METHODS = ("legacy", "paper", "search")
 _CLOSE_UP_FRAMES = 40

@@ -11,6 +11,7 @@ import torch
 from icefall_stable import losses
 from icefall_stable.checkpoint.trained import BPE_MODEL_HELP, DEVICE_HELP, TrainedModel, load_trained
 from icefall_stable.console import track
+from icefall_stable.constants import BLANK
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.loader import eval_batches
 from icefall_stable.data.prepared import PreparedData
@@ -20,7 +21,7 @@ from icefall_stable.experiments.bounds.on_random import plot_lost_mass
 from icefall_stable.experiments.results import Row, parse_numbers, write_results
 from icefall_stable.options import check_options, option
 from icefall_stable.training.guard.screening import Screen
-from icefall_stable.training.step.objective import BLANK, Examples, LossConfig, ModelOutputs, Objective
+from icefall_stable.training.step.objective import Examples, LossConfig, ModelOutputs, Objective
 
 logger = logging.getLogger(__name__)
 
@@ -83,10 +84,10 @@ def _longest_utterances(config: CheckpointConfig, trained: TrainedModel) -> Iter
     """The longest utterances first. One at a time, none gets a band that was widened for another."""
     data = PreparedData(DataConfig(data_dir=config.data_dir, max_duration=0.01, num_workers=0))
     split = config.split or [*data.dev_splits, *data.splits][0]
-    model = trained.model.config
-    screen = Screen(model.subsampling_factor, "keep" if trained.rnnt_type == "regular" else "drop", with_ctc=False)
+    model, encoder = trained.model.config, trained.model.encoder
+    screen = Screen.for_encoder(encoder, "keep" if trained.rnnt_type == "regular" else "drop", with_ctc=False)
     counts: Counter[str] = Counter()
-    for batch in eval_batches(data, split, data.config):
+    for batch in eval_batches(data, split, data.config, front_end=encoder.front_end):
         one, incidents = screen(Examples(batch, [trained.tokenizer.encode(text) for text in batch.texts]))
         if not len(one):
             logger.warning("Left out %s: %s", incidents[-1].cut_ids[0], incidents[-1].detail)
@@ -94,7 +95,7 @@ def _longest_utterances(config: CheckpointConfig, trained: TrainedModel) -> Iter
             counts["below --min-tokens"] += 1
         elif (
             one.batch.lengths[0]
-            // model.subsampling_factor
+            // encoder.subsampling_factor
             * len(one.tokens[0])
             * max(model.vocab_size, model.joiner_dim)
             > _MAX_LOGITS

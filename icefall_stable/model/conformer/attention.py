@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from icefall_stable.model.conformer.layers import ScaledLinear
+from icefall_stable.model.scaled import ScaledLinear
 
 
 def relative_positions(num_frames: int, dim: int, device: torch.device) -> Tensor:

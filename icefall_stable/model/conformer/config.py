@@ -1,16 +1,9 @@
-"""The shape of a model, as a checkpoint records it."""
+"""The sizes and regularisation of a Conformer transducer."""
 
 from dataclasses import dataclass
-from typing import TypeVar
-
-from torch import Tensor
 
 from icefall_stable.errors import UserError
 from icefall_stable.options import flag_name
-
-Frames = TypeVar("Frames", int, Tensor)
-
-MIN_FEATURE_FRAMES = 7  # what the front end needs for one encoder frame, at either subsampling factor
 
 _SIZE_FIELDS = ("num_encoder_layers", "encoder_dim", "dim_feedforward", "nhead", "decoder_dim", "joiner_dim")
 MODEL_SIZES: dict[str, dict[str, int]] = {
@@ -27,8 +20,8 @@ MODEL_SIZES: dict[str, dict[str, int]] = {
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    """Everything needed to build a `Transducer`."""
+class ConformerSettings:
+    """What the layers read. `ConformerConfig` adds how to build them."""
 
     vocab_size: int
     num_encoder_layers: int
@@ -62,11 +55,3 @@ class ModelConfig:
         for name, holds, rule in rules:
             if not holds:
                 raise UserError(f"{flag_name(name)} must be {rule}, not {getattr(self, name)}.")
-
-
-def encoder_frames(num_frames: Frames, subsampling_factor: int = 4) -> Frames:
-    """The encoder's output length for `num_frames` feature frames; 0 when there are too few."""
-    frames = (num_frames - MIN_FEATURE_FRAMES) + subsampling_factor
-    if isinstance(frames, Tensor):
-        return frames.clamp(min=0).div(subsampling_factor, rounding_mode="trunc")
-    return max(frames, 0) // subsampling_factor

@@ -1,9 +1,10 @@
-"""The Conformer's forward pass in fused functions. Each function here mirrors one module, draw for draw."""
+"""The Conformer's fast path for float32 on the CPU: native kernels between the matrix products, and no padded frames.
 
-from __future__ import annotations
+Each function here mirrors one plain module, from the same parameters and with the same random draws.
+"""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +12,32 @@ from torch import Tensor, nn
 
 from icefall_stable.model.conformer.attention import relative_positions
 from icefall_stable.model.conformer.functions import AddDropout, Attention, Balance, Glu, NormAndMix, ScaledMap, Swish
-from icefall_stable.model.conformer.layers import ActivationBalancer, Dropout, Scaled, padding_mask
+from icefall_stable.model.conformer.layers import ActivationBalancer, Dropout
 from icefall_stable.model.conformer.maps import Conv3x3, Dense, Depthwise, LinearMap
+from icefall_stable.model.conformer.plain import PlainConformer
+from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
+from icefall_stable.model.encoder import padding_mask
 from icefall_stable.model.fast_paths import can_fuse
-
-if TYPE_CHECKING:
-    from icefall_stable.model.conformer.encoder import Conformer
-    from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
+from icefall_stable.model.scaled import Scaled
 
 _DENSE = Dense()
+
+# The settings that this path follows. One that is added later makes it decline, unless that is left at its default.
+_IMPLEMENTED = {
+    *("num_encoder_layers", "encoder_dim", "dim_feedforward", "nhead", "cnn_module_kernel", "feature_dim"),
+    *("subsampling_factor", "dropout", "layer_dropout", "aux_layer_period"),
+    *("vocab_size", "decoder_dim", "joiner_dim", "context_size", "ctc_head"),  # outside the encoder
+}
+
+
+class Conformer(PlainConformer):
+    """The encoder, on its fast path wherever that applies."""
+
+    def _encode(self, features: Tensor, lengths: Tensor, frames: Tensor, warmup: float) -> Tensor:
+        size = self.output_frames(features.size(1))
+        if applies(self, features, frames, size):
+            return encode(self, features, lengths, frames, size, warmup)
+        return super()._encode(features, lengths, frames, warmup)
 
 
 @dataclass
@@ -30,17 +48,21 @@ class Packing:
     row_ids: Tensor  # (M,): each row's place in the flattened (N, T) batch
 
 
-def applies(encoder: Conformer, features: Tensor, frames: Tensor, size: int) -> bool:
+def applies(encoder: PlainConformer, features: Tensor, frames: Tensor, size: int) -> bool:
     """Whether the fast path can run. Modules with hooks must really be called, so they get the plain one."""
+    config = encoder.config
     return (
         can_fuse(features)
+        and all(getattr(config, one.name) == one.default for one in fields(config) if one.name not in _IMPLEMENTED)
         and can_fuse(encoder.encoder_embed.out_norm.eps)
         and 0 < int(frames.max()) <= size
         and not any(map(_has_hooks, encoder.children()))
     )
 
 
-def encode(encoder: Conformer, features: Tensor, lengths: Tensor, frames: Tensor, size: int, warmup: float) -> Tensor:
+def encode(
+    encoder: PlainConformer, features: Tensor, lengths: Tensor, frames: Tensor, size: int, warmup: float
+) -> Tensor:
     """(N, T0, feature_dim) to (N, size, D), for utterances of `lengths` feature frames and `frames` encoder frames."""
     packing = Packing(_starts(frames), _real_rows(frames, size))
     x = _subsample(encoder.encoder_embed, features, lengths, frames)

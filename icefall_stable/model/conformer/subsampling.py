@@ -7,22 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icefall_stable.model.conformer.config import MIN_FEATURE_FRAMES, ModelConfig, encoder_frames
-from icefall_stable.model.conformer.layers import (
-    ActivationBalancer,
-    BasicNorm,
-    DoubleSwish,
-    ScaledConv2d,
-    ScaledLinear,
-    padding_mask,
-)
+from icefall_stable.features.frames import MIN_FEATURE_FRAMES, encoder_frames
+from icefall_stable.model.conformer.config import ConformerSettings
+from icefall_stable.model.conformer.layers import ActivationBalancer, BasicNorm, DoubleSwish
+from icefall_stable.model.encoder import padding_mask
+from icefall_stable.model.scaled import ScaledConv2d, ScaledLinear
 
 _FEATURE_MEAN, _FEATURE_STD = -9.0, 3.0  # roughly, for speech in [-1, 1]
 _GENTLE_SPEED = 0.15
 
 
 class Conv2dSubsampling(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ConformerSettings) -> None:
         super().__init__()
         self.factor = config.subsampling_factor
         self.conv = nn.ModuleList()

@@ -13,7 +13,6 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from icefall_stable.files import atomic_path
-from icefall_stable.model.conformer.config import encoder_frames
 from icefall_stable.training.guard.screening import MAX_FEATURE
 from icefall_stable.training.step.objective import Examples, Objective
 
@@ -88,7 +87,7 @@ def draw_utterances(objective: Objective, examples: Examples, cut_ids: Sequence[
 @torch.no_grad()
 def _draw_own_lattice(axes: Axes, objective: Objective, one: Examples) -> None:
     lattice = objective(one, None).lattice
-    frames = encoder_frames(int(one.batch.lengths[0]), objective.model.config.subsampling_factor)
+    frames = objective.model.encoder.output_frames(int(one.batch.lengths[0]))
     occupancy = node_occupancy(lattice.px_grad[0], lattice.py_grad[0], len(one.tokens[0]), frames)
     width = int(lattice.widths[0])
     draw_lattice(axes, occupancy, {f"band of width {width}": (lattice.begin[0, :frames].cpu(), width)})

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from icefall_stable.model.conformer.layers import Scaled, ScaledEmbedding
+from icefall_stable.model.scaled import Scaled, ScaledEmbedding
 from icefall_stable.model.scales import log_scales
+from icefall_stable.training.config import screen_for
 from icefall_stable.training.diagnose.dumps import Dump
 from icefall_stable.training.diagnose.tracing import OUTPUT, traced
 from icefall_stable.training.guard.screening import describe_bad_features
@@ -15,7 +16,6 @@ from icefall_stable.training.guard.triage import describe_error, outliers
 from icefall_stable.training.guard.weights import ScaleWatch
 from icefall_stable.training.step.objective import Examples, Objective
 from icefall_stable.training.step.passes import Pass, Passes, seed_everything, tensor_norms
-from icefall_stable.training.training_step import screen_for
 
 _CHECK_AUDIO = "Listen to the recording, run `icefall-stable check-data`, and compute its features again."
 _INSPECT = "Run `icefall-stable inspect` on the dump, and repair a checkpoint with `inspect --repair`."
@@ -33,16 +33,21 @@ class Finding:
 
 def replay(dump: Dump, objective: Objective) -> list[Finding]:
     """The causes, earliest first. Empty when the fault does not recur."""
-    findings = [*_bad_inputs(dump.examples), *_bad_parameters(objective.model)]
+    findings = [
+        *_bad_inputs(dump.examples, dump.model.encoder.front_end.frames_per_second),
+        *_bad_parameters(objective.model),
+    ]
     examples, _ = screen_for(dump.model, dump.config).lenient()(dump.examples)
     if len(examples) and not any(finding.stage == "parameter" for finding in findings):
         findings += _Replayer(dump, objective, examples).findings()
     return findings
 
 
-def _bad_inputs(examples: Examples) -> list[Finding]:
+def _bad_inputs(examples: Examples, rate: float) -> list[Finding]:
     batch = examples.batch
-    faults = [describe_bad_features(row[:length]) for row, length in zip(batch.features, batch.lengths, strict=True)]
+    faults = [
+        describe_bad_features(row[:length], rate) for row, length in zip(batch.features, batch.lengths, strict=True)
+    ]
     return [
         Finding("input", "features", f"The features are bad before the model sees them: {fault}. {_CHECK_AUDIO}", [cut])
         for cut, fault in zip(batch.cut_ids, faults, strict=True)

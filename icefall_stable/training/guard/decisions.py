@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from icefall_stable.options import check_options, option
-from icefall_stable.training.guard.triage import Report
+from icefall_stable.training.guard.triage import RankReport
 from icefall_stable.training.step.metrics import Totals
 
 _HISTORY = 100
@@ -82,7 +82,7 @@ class Guard:
     def norm_limit(self) -> float:
         return self.config.spike_factor * self.usual_norm
 
-    def decide(self, reports: Sequence[Report]) -> Decision:
+    def decide(self, reports: Sequence[RankReport]) -> Decision:
         totals = sum((report.totals for report in reports), Totals())
         if not self.config.guard:
             return Decision(Action.APPLY if totals.utterances else Action.SKIP)
@@ -140,7 +140,7 @@ class Guard:
         self.losses.clear()
         self.best_loss = math.inf
 
-    def _symptom(self, reports: Sequence[Report], totals: Totals) -> str | None:
+    def _symptom(self, reports: Sequence[RankReport], totals: Totals) -> str | None:
         for report in reports:
             if report.suspects_model:
                 return f"{report.incidents[-1].kind} ({report.incidents[-1].detail})"
@@ -149,7 +149,7 @@ class Guard:
             return f"a simple loss of {loss:.3g} per frame where {self.best_loss:.3g} was usual"
         return None
 
-    def _learn(self, reports: Sequence[Report], totals: Totals) -> None:
+    def _learn(self, reports: Sequence[RankReport], totals: Totals) -> None:
         self.unhealthy_steps = 0
         if norm := max(report.gradient_norm for report in reports):
             self.norms.append(norm)
@@ -166,7 +166,7 @@ class Guard:
             setattr(self, name, deque(value, maxlen=_HISTORY) if isinstance(value, list) else value)
 
 
-def _skip_cause(reports: Sequence[Report], totals: Totals) -> str:
+def _skip_cause(reports: Sequence[RankReport], totals: Totals) -> str:
     """A non-finite gradient on any rank skips the step on all. Otherwise it counts if any rank has a gradient."""
     incidents = [incident for report in reports for incident in report.incidents]
     if any(incident.kind == "non-finite-gradient" for incident in incidents):

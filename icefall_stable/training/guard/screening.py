@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from icefall_stable.errors import UserError
-from icefall_stable.model.conformer.config import encoder_frames
+from icefall_stable.features.fbank import FBANK
+from icefall_stable.features.frames import encoder_frames
+from icefall_stable.model.encoder import Encoder
 from icefall_stable.training.guard.incidents import Incident, blame
 from icefall_stable.training.step.objective import Examples, ctc_frames_needed
 
@@ -18,20 +20,26 @@ MAX_FEATURE = 1000.0
 class Screen:
     """Decides which utterances of a batch go on, and names those that do not."""
 
-    subsampling_factor: int
+    subsampling_factor: float
     t_less_than_s: str
     with_ctc: bool
     check_features: bool = True
+    encoder: Encoder | None = None  # without one, icefall's convolutional subsampling is assumed
+
+    @classmethod
+    def for_encoder(cls, encoder: Encoder, t_less_than_s: str, with_ctc: bool, check_features: bool = True) -> "Screen":
+        return cls(encoder.subsampling_factor, t_less_than_s, with_ctc, check_features, encoder)
 
     def __call__(self, examples: Examples) -> tuple[Examples, list[Incident]]:
         batch = examples.batch
         incidents = [blame(cut.kind, "drop", cut.cut_id, cut.detail) for cut in batch.rejected]
         suspect = self.check_features and len(batch) > 0 and not _plausible(batch.features)
-        frames = encoder_frames(batch.lengths, self.subsampling_factor).tolist()
+        frames = self._output_frames(batch.lengths).tolist()
+        rate = (self.encoder.front_end if self.encoder else FBANK).frames_per_second
         passed = []
         for index, cut_id in enumerate(batch.cut_ids):
             length = int(batch.lengths[index])
-            found = _feature_faults(cut_id, batch.features[index], length) if suspect else []
+            found = _feature_faults(cut_id, batch.features[index], length, rate) if suspect else []
             if not any(incident.action == "drop" for incident in found):
                 found += self._length_faults(cut_id, length, frames[index], examples.tokens[index])
             if not any(incident.action == "drop" for incident in found):
@@ -44,6 +52,13 @@ class Screen:
     def lenient(self) -> "Screen":
         """For passes that do not train, where one utterance should cost neither the batch nor the run."""
         return self if self.t_less_than_s == "keep" else replace(self, t_less_than_s="drop")
+
+    def _output_frames(self, lengths: Tensor) -> Tensor:
+        return (
+            self.encoder.output_frames(lengths)
+            if self.encoder
+            else encoder_frames(lengths, int(self.subsampling_factor))
+        )
 
     def _length_faults(self, cut_id: str, feature_frames: int, frames: int, tokens: list[int]) -> list[Incident]:
         if frames == 0:
@@ -67,15 +82,15 @@ class Screen:
         return found
 
 
-def describe_bad_features(features: Tensor) -> str | None:
-    """What is wrong with one utterance's (T0, 80) features, or None."""
+def describe_bad_features(features: Tensor, frames_per_second: float = FBANK.frames_per_second) -> str | None:
+    """What is wrong with one utterance's (T0, dim) features, or None."""
     if _plausible(features):
         return None
     bad = (~(features.abs() <= MAX_FEATURE)).nonzero()
     frame, channel = bad[0].tolist()
     return (
-        f"feature {channel} of frame {frame} (at {frame / 100:.2f} s) is {float(features[frame, channel]):.3g}"
-        f"; {len(bad)} of {features.numel()} values are bad"
+        f"feature {channel} of frame {frame} (at {frame / frames_per_second:.2f} s) is "
+        f"{float(features[frame, channel]):.3g}; {len(bad)} of {features.numel()} values are bad"
     )
 
 
@@ -83,8 +98,8 @@ def _plausible(features: Tensor) -> bool:
     return features.numel() == 0 or bool(features.abs().max() <= MAX_FEATURE)  # false for NaN
 
 
-def _feature_faults(cut_id: str, padded: Tensor, length: int) -> list[Incident]:
-    if detail := describe_bad_features(padded[:length]):
+def _feature_faults(cut_id: str, padded: Tensor, length: int, frames_per_second: float) -> list[Incident]:
+    if detail := describe_bad_features(padded[:length], frames_per_second):
         kind = "implausible-features" if padded[:length].isfinite().all() else "non-finite-features"
         return [blame(kind, "drop", cut_id, detail)]
     if not _plausible(padded[length:]):

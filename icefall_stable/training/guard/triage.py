@@ -17,7 +17,7 @@ _OUTLIER_FACTOR = 30.0
 
 
 @dataclass
-class Report:
+class RankReport:
     """What one rank tells the others about a step. Every rank judges the same list of reports."""
 
     incidents: list[Incident] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Triage:
     loss_scale: LossScale
     step: int
     seed: int
-    report: Report
+    report: RankReport
 
     def compute_gradient(self, examples: Examples, usual_norm: float, norm_limit: float) -> None:
         """Leave a finite gradient in the parameters, or none, and say in the report what was done."""

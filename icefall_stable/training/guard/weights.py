@@ -47,7 +47,9 @@ class ScaleWatch:
         self._next_warning = dict.fromkeys(scales, _FIRST_DRIFT_WARNING)
 
     def values(self) -> dict[str, float]:
-        values = torch.stack([scale.detach().reshape(()) for scale in self.scales.values()]).tolist()
+        values = (
+            torch.stack([scale.detach().reshape(()) for scale in self.scales.values()]).tolist() if self.scales else []
+        )
         return dict(zip(self.scales, values, strict=True))
 
     def at_clamp(self, values: Mapping[str, float]) -> list[str]:

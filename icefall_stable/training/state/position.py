@@ -1,16 +1,13 @@
-"""What changes during a run, apart from weights and optimizer: its position, its average and its healthy states."""
+"""Where a run stands, and its losses so far."""
 
 import math
-from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-
 from icefall_stable.training.step.metrics import Totals
+
+BEST_SO_FAR = ("best_train_loss", "best_train_epoch", "best_valid_loss", "best_valid_epoch")
 
 
 @dataclass
@@ -55,70 +52,15 @@ class Position:
     def start_epoch(self, epoch: int) -> None:
         self.epoch, self.batch, self.epoch_totals, self.epoch_counts = epoch, 0, Totals(), {}
 
+    def state_dict(self) -> dict[str, Any]:
+        """Entries of a checkpoint: the whole position, and the parts that icefall reads under its own names."""
+        return {
+            "position": asdict(self),
+            "batch_idx_train": self.step,
+            "cur_epoch": self.epoch if self.batch else self.epoch - 1,
+            **{name: getattr(self, name) for name in BEST_SO_FAR},
+        }
+
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Position":
         return cls(**{**stored, **{name: Totals(**stored[name]) for name in ("recent", "epoch_totals")}})
-
-
-def on_cpu(value: Any) -> Any:
-    """A deep copy of a state dict, with its tensors on the CPU."""
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    if isinstance(value, Mapping):
-        return {key: on_cpu(item) for key, item in value.items()}
-    return [on_cpu(item) for item in value] if isinstance(value, list) else value
-
-
-class RunningAverage:
-    """The mean of the weights over steps 1 to `steps`, kept on the CPU.
-
-    Each update stands for all the steps since the one before, so that (n₂·A₂ − n₁·A₁)/(n₂ − n₁) is the mean over the
-    steps between any two checkpoints, wherever they fall.
-    """
-
-    def __init__(self, weights: Mapping[str, Tensor], steps: int = 0, scale_changes: Sequence[Any] = ()) -> None:
-        self.weights: dict[str, Tensor] = on_cpu(weights)
-        self.steps = steps
-        self.scale_changes = list(scale_changes)  # averaging repeats these moves in the run's older checkpoints
-
-    @torch.no_grad()
-    def update(self, model: nn.Module, step: int) -> None:
-        if step > self.steps:
-            for name, value in model.state_dict().items():
-                self.weights[name].lerp_(value.cpu(), (step - self.steps) / step)
-            self.steps = step
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    step: int
-    weights: dict[str, Tensor]
-    optimizer: dict[str, Any]
-
-
-class Snapshots:
-    """The last two healthy states, in the CPU's memory. The older is for when trouble had begun before the newer."""
-
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self.model, self.optimizer = model, optimizer
-        self.states: deque[Snapshot] = deque(maxlen=2)
-
-    def take(self, step: int) -> None:
-        if len(self.states) == 2:
-            self.states.popleft()
-        self.states.append(Snapshot(step, on_cpu(self.model.state_dict()), on_cpu(self.optimizer.state_dict())))
-
-    def restore(self, before_step: int) -> int:
-        """Go back to the newest state from before `before_step`, or else to the oldest. Returns its step."""
-        snapshot = self.newest_before(before_step)
-        if snapshot is not self.states[-1]:
-            self.states.pop()
-        self.load(snapshot.weights, snapshot.optimizer)
-        return snapshot.step
-
-    def newest_before(self, step: int) -> Snapshot:
-        return self.states[-1] if self.states[-1].step < step else self.states[0]
-
-    def load(self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Any]) -> None:
-        self.model.load_state_dict(weights)
-        self.optimizer.load_state_dict(on_cpu(optimizer))  # a copy, as the optimizer may adopt the tensors

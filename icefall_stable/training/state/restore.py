@@ -1,31 +1,29 @@
-"""Building a run's tokenizer, model and state from where it starts, and the reverse: a checkpoint's contents."""
+"""Building a run's tokenizer, model and state from where it starts."""
 
 import dataclasses
 import logging
-import platform
 import re
 from typing import Any
 
-import torch
-
-from icefall_stable import __version__
 from icefall_stable.checkpoint.contents import model_config, model_from_checkpoint, model_weights, tokenizer_bytes
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
+from icefall_stable.model.families import family_named
 from icefall_stable.model.scales import apply_changes, move_scales_inside
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import config_values
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
 from icefall_stable.training.guard.incidents import Incident
-from icefall_stable.training.state.position import Position, RunningAverage, Snapshot, Snapshots
+from icefall_stable.training.state.average import RunningAverage
+from icefall_stable.training.state.position import BEST_SO_FAR, Position
+from icefall_stable.training.state.snapshots import Snapshots
 from icefall_stable.training.state.start import Start
 from icefall_stable.training.step.passes import seed_everything
 from icefall_stable.training.training_step import TrainingStep
 
 logger = logging.getLogger(__name__)
 
-_BEST = ("best_train_loss", "best_train_epoch", "best_valid_loss", "best_valid_epoch")
 _PER_TOKEN = ("decoder.embedding.", "joiner.output_linear.", "simple_am_proj.", "simple_lm_proj.", "ctc_output.")
 
 
@@ -45,15 +43,18 @@ def choose_tokenizer(config: TrainConfig, data: PreparedData, start: Start) -> T
     return tokenizer
 
 
-def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start) -> Transducer:
+def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start, world_size: int = 1) -> Transducer:
     seed_everything(config.seed)
-    with_ctc = config.loss.ctc_loss_scale > 0
+    with_ctc, family = config.loss.ctc_loss_scale > 0, family_named(config.encoder)
+    seconds_per_step = config.data.batch_seconds * world_size
     if start.path is None:
-        model = Transducer(config.model.new_model(tokenizer.vocab_size, with_ctc))
+        model = Transducer(
+            family.config_for_run(config.model.new_model(tokenizer.vocab_size, with_ctc), seconds_per_step)
+        )
         if config.gentle_start:
-            model.encoder.encoder_embed.start_gently()
+            model.encoder.start_gently()
         return model
-    stored = config.model.stored_model(model_config(start.contents), start.path)
+    stored: Any = config.model.stored_model(model_config(start.contents), start.path)
     new_tokens = stored.vocab_size != tokenizer.vocab_size
     new_tokens |= tokenizer_bytes(start.contents) not in (None, tokenizer.to_bytes())
     new_ctc = with_ctc and not stored.ctc_head
@@ -64,9 +65,8 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start) -> Tran
         )
     if new_ctc and start.resumes:
         raise UserError(f"{start.path} has no CTC head. Give --ctc-loss-scale 0, or add one with --init-from.")
-    model = Transducer(
-        dataclasses.replace(stored, vocab_size=tokenizer.vocab_size, ctc_head=stored.ctc_head or new_ctc)
-    )
+    stored = dataclasses.replace(stored, vocab_size=tokenizer.vocab_size, ctc_head=stored.ctc_head or new_ctc)
+    model = Transducer(family.config_for_run(stored, seconds_per_step))
     fresh = _PER_TOKEN if new_tokens else ("ctc_output.",) if new_ctc else ()
     loaded = model_from_checkpoint(start.contents).state_dict()
     model.load_state_dict({**model.state_dict(), **{k: v for k, v in loaded.items() if not k.startswith(fresh)}})
@@ -77,21 +77,23 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start) -> Tran
 
 def restore_step(step: TrainingStep, start: Start, batches_per_epoch: int) -> None:
     contents = start.contents
-    if start.resumes:
-        if contents.get("optimizer"):
-            _load_optimizer(step, start)
-        else:
-            logger.warning("%s has no optimizer state, so the optimizer starts afresh.", start.path)
-        step.loss_scale.load_state_dict(contents.get("grad_scaler") or {})
-        step.guard.load_state_dict(contents.get("guard_state", {}))
-        if contents.get("initial_lr") == step.config.optim.initial_lr:  # a rate chosen anew is meant as it stands
-            step.lr_factor = contents.get("lr_factor", 1.0)
-        if step.lr_factor != 1:
-            logger.info("After earlier rollbacks, the learning rate is %.3g times what the flags say.", step.lr_factor)
-        setting = config_values(step.config.loss) | config_values(step.config.data)
-        setting["batches_per_epoch"] = batches_per_epoch
-        if any(contents.get(name) != value for name, value in setting.items() if name not in MACHINE_FLAGS):
-            step.guard.forget_baselines()
+    if not start.resumes:
+        return
+    if not contents.get("optimizer"):
+        logger.warning("%s has no optimizer state, so the optimizer starts afresh.", start.path)
+    try:
+        step.load_state_dict(contents)
+    except (ValueError, KeyError) as error:
+        raise UserError(
+            f"The optimizer state in {start.path} does not fit its model ({error}). "
+            "Use the weights alone, with --init-from in a new --exp-dir."
+        ) from None
+    if step.lr_factor != 1:
+        logger.info("After earlier rollbacks, the learning rate is %.3g times what the flags say.", step.lr_factor)
+    setting = config_values(step.config.loss) | config_values(step.config.data)
+    changed = any(contents.get(name, value) != value for name, value in setting.items() if name not in MACHINE_FLAGS)
+    if changed or contents.get("batches_per_epoch") != batches_per_epoch:
+        step.guard.forget_baselines()
 
 
 def fit_scales_to_clamp(step: TrainingStep, start: Start, average: RunningAverage | None) -> list[Incident]:
@@ -106,16 +108,6 @@ def fit_scales_to_clamp(step: TrainingStep, start: Start, average: RunningAverag
         average.scale_changes += map(dataclasses.asdict, changes)
     listed = ", ".join(map(str, changes[:6])) + (f" and {len(changes) - 6} more" if changes[6:] else "")
     return [Incident("scale-outside-clamp", "repair", f"moved without changing the model's outputs: {listed}")]
-
-
-def put_healthy_state_first(contents: dict[str, Any], healthy: Snapshot) -> None:
-    """For a save while the guard is in doubt. Readers get healthy weights; only a resumed run takes up the others."""
-    contents["in_doubt"] = {
-        "healthy_step": healthy.step,
-        "model": contents["model"],
-        "optimizer": contents["optimizer"],
-    }
-    contents.update(model=healthy.weights, optimizer=healthy.optimizer)
 
 
 def restore_snapshots(snapshots: Snapshots, start: Start, repaired: bool) -> None:
@@ -152,53 +144,10 @@ def restore_average(model: Transducer, start: Start) -> RunningAverage:
     return RunningAverage(model_weights(contents, "model_avg"), steps, contents.get("scale_changes", []))
 
 
-def run_contents(step: TrainingStep, position: Position, average: RunningAverage, batches: int) -> dict[str, Any]:
-    """All of a checkpoint but the model. Flags and counters are at the top level, under icefall's names."""
-    return {
-        **config_values(step.config),
-        **dataclasses.asdict(step.model.config),
-        **{name: getattr(position, name) for name in _BEST},
-        "blank_id": 0,
-        "env_info": environment(),
-        "batch_idx_train": position.step,
-        "cur_epoch": position.epoch if position.batch else position.epoch - 1,
-        "model_avg": average.weights,
-        "optimizer": step.optimizer.state_dict(),
-        "scheduler": step.scheduler.state_dict(),
-        "grad_scaler": step.loss_scale.state_dict(),
-        "sampler": None,
-        "average_steps": average.steps,
-        "scale_changes": average.scale_changes,
-        "position": dataclasses.asdict(position),
-        "batches_per_epoch": batches,
-        "guard_state": step.guard.state_dict(),
-        "lr_factor": step.lr_factor,
-    }
-
-
-def environment() -> dict[str, str]:
-    return {
-        "icefall_stable": __version__,
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-    }
-
-
-def _load_optimizer(step: TrainingStep, start: Start) -> None:
-    try:
-        step.optimizer.load_state_dict(start.contents["optimizer"])
-    except (ValueError, KeyError) as error:
-        raise UserError(
-            f"The optimizer state in {start.path} does not fit its model ({error}). "
-            "Use the weights alone, with --init-from in a new --exp-dir."
-        ) from None
-
-
 def _position_in_icefall_run(start: Start) -> Position:
     """icefall's sampler state describes other batches than ours, so an unfinished epoch starts again."""
     assert start.path is not None
-    best = {name: start.contents[name] for name in _BEST if name in start.contents}
+    best = {name: start.contents[name] for name in BEST_SO_FAR if name in start.contents}
     if finished := re.fullmatch(r"epoch-(\d+)", start.path.stem):
         return Position(start.step, int(finished[1]) + 1, **best)
     epoch = max(1, start.contents.get("cur_epoch", 1))

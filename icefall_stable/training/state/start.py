@@ -1,20 +1,19 @@
-"""The checkpoints of an experiment folder: which one a run resumes from, and writing new ones."""
+"""Which checkpoint of an experiment folder a run starts from."""
 
 import logging
 import os
-import shutil
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from icefall_stable.checkpoint.averaging import batch_checkpoints, epoch_checkpoints
-from icefall_stable.checkpoint.contents import DamagedCheckpoint, model_weights, read_checkpoint, write_checkpoint
+from icefall_stable.checkpoint.contents import DamagedCheckpoint, model_weights, read_checkpoint
 from icefall_stable.errors import UserError
-from icefall_stable.files import PARTIAL_PREFIX, atomic_path
+from icefall_stable.files import PARTIAL_PREFIX
 from icefall_stable.options import config_values
-from icefall_stable.training.config import SHAPE_FLAGS, TrainConfig
+from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.guard.weights import WeightCheck
 
@@ -32,6 +31,7 @@ class Start:
     resumes: bool = False
     unusable: dict[Path, Incident] = field(default_factory=dict)
     superseded: list[Path] = field(default_factory=list)
+    repairs: list[Incident] = field(default_factory=list)  # made to its weights, once they are loaded
 
     @property
     def step(self) -> int:
@@ -39,7 +39,7 @@ class Start:
 
 
 def find_start(config: TrainConfig) -> Start:
-    """Choose the checkpoint to begin at. This changes no file; `clear_the_way` does, once the run is sure to start."""
+    """Choose the checkpoint to begin at. This changes no file, as the run may still be refused."""
     epochs, batches = epoch_checkpoints(config.exp_dir), batch_checkpoints(config.exp_dir)
     start = Start(resumes=True)
     _take_newest_usable(start, epochs.values(), config)
@@ -55,7 +55,7 @@ def find_start(config: TrainConfig) -> Start:
     return Start(config.init_from, _read_healthy(config.init_from, config)) if config.init_from else Start()
 
 
-def clear_the_way(exp_dir: Path, start: Start) -> list[Incident]:
+def set_aside_stale_files(exp_dir: Path, start: Start) -> list[Incident]:
     """Move files that decoding must not mix with this run's into `set-aside/`, and delete unfinished ones."""
     for partial in [*exp_dir.glob(f"{PARTIAL_PREFIX}*"), *exp_dir.glob(f"*/{PARTIAL_PREFIX}*")]:
         logger.info("Deleting %s, which an interrupted save left behind.", partial)
@@ -70,22 +70,10 @@ def clear_the_way(exp_dir: Path, start: Start) -> list[Incident]:
     return list(incidents.values())
 
 
-def save_checkpoint(path: Path, contents: Mapping[str, Any], also_as: Iterable[str], keep_last_k: int) -> None:
-    """Old batch checkpoints are deleted only once the new file is whole."""
-    write_checkpoint(path, contents)
-    for name in also_as:
-        with atomic_path(path.with_name(name)) as partial:
-            try:
-                os.link(path, partial)
-            except OSError:  # some file systems have no hard links
-                shutil.copyfile(path, partial)
-    for old in list(batch_checkpoints(path.parent).values())[:-keep_last_k]:
-        old.unlink()
-
-
 def _written_by_same_command(start: Start, config: TrainConfig) -> bool:
-    flags = config_values(config).items()
-    return all(start.contents.get(name) == value for name, value in flags if name not in SHAPE_FLAGS)
+    """A flag that is newer than the checkpoint was at its default."""
+    flags, recorded = config_values(config), {**config_values(TrainConfig()), **start.contents}
+    return all(recorded.get(name) == flags[name] for name in flags.keys() - config.model.shape_flags())
 
 
 def _requested_start(config: TrainConfig, epochs: dict[int, Path], batches: dict[int, Path]) -> Start:
@@ -123,7 +111,7 @@ class _DivergedCheckpoint(DamagedCheckpoint):
 
 def _read_healthy(path: Path, config: TrainConfig) -> dict[str, Any]:
     contents = read_checkpoint(path)
-    weights = {name: value.float() for name, value in model_weights(contents).items()}
+    weights = {name: value.float() for name, value in model_weights(contents).items() if value.is_floating_point()}
     if config.optim.clamp_scalars:  # drifted scales are about to be moved inside the clamp
         weights = {name: value for name, value in weights.items() if value.numel() > 1 or not value.isfinite()}
     if config.safety.guard and (fault := WeightCheck(weights).fault()):

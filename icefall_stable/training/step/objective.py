@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from icefall_stable import losses
+from icefall_stable.constants import BLANK
 from icefall_stable.data.batch import Batch
-from icefall_stable.model.conformer.config import encoder_frames
+from icefall_stable.model.encoder import Progress
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
 
-BLANK = 0
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LOSS_NAMES = ("loss", "simple_loss", "pruned_loss", "ctc_loss")
 
@@ -139,8 +139,9 @@ class Objective:
     def run_model(self, examples: Examples, step: int | None) -> ModelOutputs:
         model, batch = self.model, examples.batch
         decoder_input, boundary = self._targets(examples.tokens, self._frames(examples))
+        model.encoder.set_progress(Progress(step, self.config.warmup(step)))
         with self._autocast():
-            encoder_out, _ = model.encoder(batch.features.to(self.device), batch.lengths, self.config.warmup(step))
+            encoder_out, _ = model.encoder(batch.features.to(self.device), batch.lengths)
             decoder_out = model.decoder(decoder_input)
             return ModelOutputs(
                 model.simple_am_proj(encoder_out),
@@ -153,7 +154,7 @@ class Objective:
             )
 
     def _frames(self, examples: Examples) -> Tensor:
-        return encoder_frames(examples.batch.lengths, self.model.config.subsampling_factor)
+        return self.model.encoder.output_frames(examples.batch.lengths)
 
     def _autocast(self) -> torch.autocast:
         dtype = AUTOCAST_TYPES.get(self.precision)

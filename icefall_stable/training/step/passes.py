@@ -111,7 +111,7 @@ class Passes:
     def _first_pieces(self, examples: Examples) -> list[list[int]]:
         if len(examples) == 0:
             return []
-        longest = int(examples.batch.lengths.max()) // self.objective.model.config.subsampling_factor
+        longest = int(examples.batch.lengths.max()) // self.objective.model.encoder.subsampling_factor
         alone = [index for index, row in enumerate(examples.tokens) if len(row) > max(_OUTLIER_TOKENS, 2 * longest)]
         together = [index for index in range(len(examples)) if index not in alone]
         return [piece for piece in (together, *([index] for index in alone)) if piece]
@@ -141,7 +141,7 @@ class Passes:
         return float(tensor_norms(gradients).norm()) if gradients else 0.0
 
     def _add_losses(self, result: Pass, examples: Examples, order: list[int], terms: Tensor) -> None:
-        frames = (examples.batch.lengths // self.objective.model.config.subsampling_factor).tolist()
+        frames = (examples.batch.lengths // self.objective.model.encoder.subsampling_factor).tolist()
         for index, values in zip(order, terms.T.tolist(), strict=True):
             losses = dict(zip(LOSS_NAMES, values, strict=True))
             if all(map(math.isfinite, values)):

@@ -10,27 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icefall_stable.model.conformer import fused
+from icefall_stable.features.frames import Frames, encoder_frames
 from icefall_stable.model.conformer.attention import RelPositionMultiheadAttention, relative_positions
-from icefall_stable.model.conformer.config import ModelConfig, encoder_frames
-from icefall_stable.model.conformer.layers import (
-    ActivationBalancer,
-    BasicNorm,
-    DoubleSwish,
-    Dropout,
-    ScaledDepthwiseConv,
-    ScaledLinear,
-    ScaledPointwiseConv,
-    padding_mask,
-)
+from icefall_stable.model.conformer.config import ConformerSettings
+from icefall_stable.model.conformer.layers import ActivationBalancer, BasicNorm, DoubleSwish, Dropout
 from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
+from icefall_stable.model.encoder import Encoder, padding_mask
 from icefall_stable.model.fast_paths import is_compiling
+from icefall_stable.model.scaled import ScaledDepthwiseConv, ScaledLinear, ScaledPointwiseConv
 
 _MIN_LAYER_WEIGHT = 0.1  # of a layer at the start of warm-up, or when it is dropped
 
 
 class FeedForward(nn.Sequential):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ConformerSettings) -> None:
         super().__init__(
             ScaledLinear(config.encoder_dim, config.dim_feedforward),
             ActivationBalancer(),
@@ -61,7 +54,7 @@ class ConvolutionModule(nn.Module):
 
 
 class ConformerLayer(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ConformerSettings) -> None:
         super().__init__()
         self.self_attn = RelPositionMultiheadAttention(config.encoder_dim, config.nhead)
         self.feed_forward = FeedForward(config)
@@ -82,7 +75,7 @@ class ConformerLayer(nn.Module):
 class LayerStack(nn.Module):
     """The Conformer layers, with their warm-up, layer dropout and RandomCombine."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ConformerSettings) -> None:
         super().__init__()
         count, period = config.num_encoder_layers, config.aux_layer_period
         first = ConformerLayer(config)
@@ -128,33 +121,46 @@ class LayerStack(nn.Module):
         return mixed
 
 
-class Conformer(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+class PlainConformer(Encoder):
+    """The encoder in plain tensor code, which defines what the fused path must compute."""
+
+    subsampling_factor: int
+
+    def __init__(self, config: ConformerSettings) -> None:
         super().__init__()
-        self.dim = config.encoder_dim
+        self.config = config
+        self.dim = self.output_dim = config.encoder_dim
         self.feature_dim = config.feature_dim
         self.subsampling_factor = config.subsampling_factor
         self.encoder_embed = Conv2dSubsampling(config)
         self.dropout = Dropout(config.dropout)
         self.encoder = LayerStack(config)
 
-    def forward(self, features: Tensor, lengths: Tensor, warmup: float = 1.0) -> tuple[Tensor, Tensor]:
-        """(N, T0, feature_dim) and (N,) to (N, T, D) and (N,). `warmup` is the share of the warm-up that is done.
+    def output_frames(self, feature_frames: Frames) -> Frames:
+        return encoder_frames(feature_frames, self.subsampling_factor)
 
-        What the padding holds does not matter, and padded output frames are zero. An utterance too short for one
-        frame gets length 0.
+    def repeated_layers(self) -> list[nn.Module]:
+        return list(self.encoder.layers)
+
+    def start_gently(self) -> None:
+        self.encoder_embed.start_gently()
+
+    def forward(self, features: Tensor, lengths: Tensor, warmup: float | None = None) -> tuple[Tensor, Tensor]:
+        """`warmup` is the share of the warm-up that is done, by default that of `set_progress`.
+
+        Padded output frames are zero. An utterance too short for one frame gets length 0.
         """
         if not (torch.jit.is_tracing() or is_compiling()):
             self._check(features, lengths)
         lengths = lengths.to(features.device, torch.int64)
-        frames = encoder_frames(lengths, self.subsampling_factor)
-        size = encoder_frames(features.size(1), self.subsampling_factor)
-        if fused.applies(self, features, frames, size):
-            return fused.encode(self, features, lengths, frames, size, warmup), frames
+        frames = self.output_frames(lengths)
+        return self._encode(features, lengths, frames, self.progress.warmup if warmup is None else warmup), frames
+
+    def _encode(self, features: Tensor, lengths: Tensor, frames: Tensor, warmup: float) -> Tensor:
         x = self.dropout(self.encoder_embed(features, lengths))
         positions = self.dropout(relative_positions(x.size(1), self.dim, x.device).to(x.dtype))
         padding = padding_mask(frames, x.size(1)).unsqueeze(2)
-        return self.encoder(x, positions, padding, warmup).masked_fill(padding, 0.0), frames
+        return self.encoder(x, positions, padding, warmup).masked_fill(padding, 0.0)
 
     def _check(self, features: Tensor, lengths: Tensor) -> None:
         if features.ndim != 3 or features.size(2) != self.feature_dim or lengths.shape != features.shape[:1]:

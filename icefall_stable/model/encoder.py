@@ -1,0 +1,73 @@
+"""What the trainer, the searches and the export need of an encoder."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from icefall_stable.errors import UserError
+from icefall_stable.features.fbank import FBANK
+from icefall_stable.features.frames import Frames
+from icefall_stable.features.front_end import FrontEnd
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far training has come. `step` counts from 1, and None stands for a fully trained model."""
+
+    step: int | None = None
+    warmup: float = 2.0  # the step as a multiple of --warm-step, up to 2
+
+
+class Encoder(nn.Module, ABC):
+    """Draw random numbers only from torch and `random`. Each step seeds those, which makes a resumed run exact."""
+
+    output_dim: int
+    subsampling_factor: float  # feature frames for each output frame
+    front_end: FrontEnd = FBANK
+    progress = Progress()
+
+    @abstractmethod
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """(N, T0, front_end.dim) and (N,) to (N, T, output_dim) and (N,). The padding may hold anything, even NaN."""
+
+    @abstractmethod
+    def output_frames(self, feature_frames: Frames) -> Frames:
+        """The output length for an input length; 0 when there are too few frames."""
+
+    def set_progress(self, progress: Progress) -> None:
+        """Called before each pass, for warm-ups and schedules."""
+        self.progress = progress
+
+    def repeated_layers(self) -> list[nn.Module]:
+        """The layers of the stack, from the input upwards."""
+        return []
+
+    def start_gently(self) -> None:
+        """Change the initial weights to suit a short run."""
+        raise UserError("This encoder has no --gentle-start. Leave the flag out.")
+
+
+class StreamingEncoder(Encoder):
+    """An encoder that can also run chunk by chunk. Each state tensor has the batch as its first axis."""
+
+    can_stream: bool  # whether this model was built to be causal
+    chunk_frames: int  # the feature frames that one step reads, its look-ahead included
+    chunk_shift: int  # the feature frames between the starts of two steps
+
+    @abstractmethod
+    def initial_state(self, batch_size: int) -> list[Tensor]: ...
+
+    @abstractmethod
+    def step(self, chunk: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """(N, chunk_frames, front_end.dim) to (N, chunk_shift / subsampling_factor, output_dim), and the next state."""
+
+    @abstractmethod
+    def set_chunking(self, chunk_size: int | None, left_context_frames: int | None) -> None:
+        """Choose icefall's two sizes for decoding, both whole and streamed. None keeps the model's default."""
+
+
+def padding_mask(lengths: Tensor, num_frames: int) -> Tensor:
+    """(N, T), true on the frames past each utterance's end."""
+    return torch.arange(num_frames, device=lengths.device) >= lengths.unsqueeze(1)

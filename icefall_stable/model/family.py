@@ -1,0 +1,113 @@
+"""What a family of models tells the rest of the package. docs/architecture.md shows how to add one."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor
+
+from icefall_stable.errors import UserError
+from icefall_stable.model.health import Problem, ScaleHealth, check_scales
+from icefall_stable.model.transducer import Transducer, TransducerConfig
+from icefall_stable.options import Flags, check_options, flag_name
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """What a run's defaults depend on. An epoch also counts the speed-perturbed copies of the recorded speech."""
+
+    size: Literal["small", "medium", "large"]  # under 10 hours, under 80, or more
+    recorded_seconds: float
+    epoch_seconds: float
+
+
+class FamilyOptions:
+    """A family's flags, as a frozen dataclass. A size is None unless it was chosen, as a checkpoint may decide it."""
+
+    config_class: ClassVar[type[TransducerConfig]]
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # for a field `model_size`
+    default_preset: ClassVar[str | None] = None
+    regularisation: ClassVar[tuple[str, ...]] = ()  # the flags that may change when a checkpoint is trained on
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    def shape_flags(self) -> list[str]:
+        return [name for name in vars(self) if name not in self.regularisation]
+
+    def new_model(self, vocab_size: int, ctc_head: bool) -> TransducerConfig:
+        preset = self.presets.get(getattr(self, "model_size", None) or self.default_preset or "", {})
+        values = {**preset, **self._sizes(), **self._regularisation(), "vocab_size": vocab_size, "ctc_head": ctc_head}
+        return self.config_class(**values)
+
+    def stored_model(self, stored: Any, source: Path) -> TransducerConfig:
+        """`stored` with this run's regularisation. Size flags may repeat it, but not contradict it."""
+        if stored.family != self.config_class.family:
+            raise UserError(
+                f"{source} has --encoder {stored.family}, but the flags ask for {self.config_class.family}. "
+                "Leave the model's flags out, or train the other model in a new --exp-dir."
+            )
+        for name, value in self._sizes().items():
+            if value != getattr(stored, name):
+                raise UserError(
+                    f"{source} has {flag_name(name)} {getattr(stored, name)}, but the flags ask for {value}. "
+                    "Leave the size flags out, or train the other model in a new --exp-dir."
+                )
+        return dataclasses.replace(stored, **self._regularisation())
+
+    def _sizes(self) -> dict[str, Any]:
+        chosen = {name: value for name in self.shape_flags() if (value := getattr(self, name)) is not None}
+        return {**self.presets.get(chosen.pop("model_size", ""), {}), **chosen}
+
+    def _regularisation(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.regularisation}
+
+
+class Family:
+    """Only `options_class` is required."""
+
+    options_class: type[FamilyOptions]
+    icefall_recipes = ""  # those whose checkpoints `recognise` knows
+    kept_in_fine_tuning: tuple[str, ...] = ()  # flags that --init-from takes over from the checkpoint
+
+    @property
+    def name(self) -> str:
+        return self.options_class.config_class.family
+
+    def is_implied_by(self, flags: Mapping[str, Any]) -> bool:
+        """Whether the flags choose this family without --encoder."""
+        return flags.get("model_size") in self.options_class.presets
+
+    def default_flags(self, corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
+        """Any training flags, such as the optimizer's, that suit this family on the corpus beside those `chosen`."""
+        return {}
+
+    def config_for_run(self, config: TransducerConfig, seconds_per_step: float) -> TransducerConfig:
+        """For schedules that count audio rather than steps. The seconds are those of all ranks' batches."""
+        return config
+
+    def parameter_groups(self, model: Transducer) -> list[dict[str, Any]]:
+        """The optimizer's groups. A group's learning rate is multiplied by its "rate_factor"."""
+        return [{"params": list(model.parameters())}]
+
+    def recognise(self, weights: Mapping[str, Tensor], flags: Mapping[str, Any]) -> TransducerConfig | None:
+        """The configuration of a checkpoint that icefall wrote, or None if its weights are another family's."""
+        return None
+
+    def import_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Stored weights, ours or icefall's, under the names that the model has."""
+        return weights
+
+    def export_for_icefall(self, model: Transducer) -> dict[str, Any] | None:
+        """The entries of a checkpoint that must differ for icefall's scripts to load it, if any."""
+        return None
+
+    def onnx_metadata(self, model: Transducer) -> dict[str, object]:
+        """What sherpa-onnx reads from the encoder's file."""
+        return {"model_type": self.name, "version": 1, "subsampling_factor": model.encoder.subsampling_factor}
+
+    def check_weights(self, model: Transducer, low: float, high: float) -> tuple[list[ScaleHealth], list[Problem]]:
+        """What `inspect` reports, given the clamp on log-scales."""
+        return check_scales(model, low, high)

@@ -1,0 +1,53 @@
+"""Healthy states that a rollback can return to."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def on_cpu(value: Any) -> Any:
+    """A deep copy of a state dict, with its tensors on the CPU."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, Mapping):
+        return {key: on_cpu(item) for key, item in value.items()}
+    return [on_cpu(item) for item in value] if isinstance(value, list) else value
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    step: int
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Any]
+
+
+class Snapshots:
+    """The last two healthy states, in the CPU's memory. The older is for when trouble had begun before the newer."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.states: deque[Snapshot] = deque(maxlen=2)
+
+    def take(self, step: int) -> None:
+        if len(self.states) == 2:
+            self.states.popleft()
+        self.states.append(Snapshot(step, on_cpu(self.model.state_dict()), on_cpu(self.optimizer.state_dict())))
+
+    def restore(self, before_step: int) -> int:
+        """Go back to the newest state from before `before_step`, or else to the oldest. Returns its step."""
+        snapshot = self.newest_before(before_step)
+        if snapshot is not self.states[-1]:
+            self.states.pop()
+        self.load(snapshot.weights, snapshot.optimizer)
+        return snapshot.step
+
+    def newest_before(self, step: int) -> Snapshot:
+        return self.states[-1] if self.states[-1].step < step else self.states[0]
+
+    def load(self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Any]) -> None:
+        self.model.load_state_dict(weights)
+        self.optimizer.load_state_dict(on_cpu(optimizer))  # a copy, as the optimizer may adopt the tensors

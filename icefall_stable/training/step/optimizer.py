@@ -1,0 +1,70 @@
+"""The optimizer of a run, and its schedule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from icefall_stable.errors import UserError
+from icefall_stable.model.families import family_of
+from icefall_stable.model.transducer import Transducer
+from icefall_stable.optim import Eden, Eve
+from icefall_stable.options import check_options, option
+
+_LEAST_FADE = 0.02
+
+
+def _eve(groups: list[dict[str, Any]], config: "OptimConfig") -> tuple[Optimizer, Eden]:
+    scalar_min, scalar_max = config.clamp or (None, None)
+    optimizer = Eve(groups, config.initial_lr, scalar_min=scalar_min, scalar_max=scalar_max)
+    return optimizer, Eden(optimizer, config.lr_batches, config.lr_epochs)
+
+
+OPTIMIZERS: dict[str, Callable[[list[dict[str, Any]], "OptimConfig"], tuple[Optimizer, Eden]]] = {"eve": _eve}
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    """Optimizer."""
+
+    initial_lr: float = option(0.003, "the learning rate before Eden lowers it", minimum=0)
+    lr_batches: float = option(5000.0, "steps after which the rate starts to fall", above=0)
+    lr_epochs: float = option(6.0, "epochs after which the rate starts to fall", above=0)
+    lr_fade: float = option(0.0, "share of the run, at its end, over which the rate fades out", minimum=0, maximum=1)
+    clamp_scalars: bool = option(True, "keep log-scales between --scalar-min and --scalar-max")
+    scalar_min: float = option(-10.0, "lower end of the clamp")
+    scalar_max: float = option(2.0, "upper end of the clamp")
+    precision: str = option("fp32", "type of the model's arithmetic", choices=("fp32", "bf16", "fp16"))
+    # A checkpoint holds the flags beside icefall's entries, where "optimizer" is the state.
+    optimizer_name: str = option(
+        "eve", "each family has its own default", choices=tuple(OPTIMIZERS), aliases=["--optimizer"]
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.scalar_min >= self.scalar_max:
+            raise UserError(f"--scalar-min ({self.scalar_min}) must be below --scalar-max ({self.scalar_max}).")
+
+    def fade(self, step: int, last_step: float) -> float:
+        """The factor on Eden's rate. In a short run Eden barely falls, and the weights would never settle."""
+        return min(1.0, max(_LEAST_FADE, (1 - step / last_step) / self.lr_fade)) if self.lr_fade else 1.0
+
+    @property
+    def clamp(self) -> tuple[float, float] | None:
+        return (self.scalar_min, self.scalar_max) if self.clamp_scalars else None
+
+
+def make_optimizer(model: Transducer, config: OptimConfig) -> tuple[Optimizer, Eden]:
+    return OPTIMIZERS[config.optimizer_name](family_of(model.config).parameter_groups(model), config)
+
+
+def set_schedule(scheduler: Eden, rate: float, step: int, epoch: int) -> None:
+    """`rate` is the learning rate before Eden lowers it. `step` and `epoch` count from 1."""
+    optimizer = scheduler.optimizer
+    scheduler.base_lrs = [rate * group.get("rate_factor", 1.0) for group in optimizer.param_groups]
+    scheduler.step_epoch(epoch - 1)
+    scheduler.step_batch(step)
+    # Eve's decay ignores the rate, but a rate of 0 is asked for in order to leave the weights as they are.
+    for group in optimizer.param_groups if "weight_decay" in optimizer.defaults else ():
+        group["weight_decay"] = optimizer.defaults["weight_decay"] if rate else 0.0
