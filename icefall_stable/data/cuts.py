@@ -13,7 +13,8 @@ import lilcom
 import numpy as np
 
 from icefall_stable.data.audio import SAMPLE_RATE, change_speed, read_audio
-from icefall_stable.features.fbank import FEATURE_DIM, FRAME_SHIFT, compute_fbank, count_frames
+from icefall_stable.features.fbank import FBANK, FEATURE_DIM, FRAME_SHIFT, Fbank, compute_fbank, count_frames
+from icefall_stable.features.front_end import FrontEnd
 
 Cut = dict[str, Any]
 
@@ -53,9 +54,14 @@ def store_features(archive: BinaryIO, features: np.ndarray) -> tuple[str, str]:
     return key, _checksum(key, stored)
 
 
-def load_features(cut: Cut, manifest_dir: Path, from_audio: bool = False) -> np.ndarray:
-    """Features (T, 80): the stored ones, or those of the audio if it is asked for or there are none."""
+def load_features(cut: Cut, manifest_dir: Path, from_audio: bool = False, front_end: FrontEnd = FBANK) -> np.ndarray:
+    """Features (T, 80): the stored ones, or those of the audio if it is asked for or there are none.
+
+    Another front end than the stored one always reads the audio.
+    """
     require_plain_cut(cut)
+    if not isinstance(front_end, Fbank):
+        return front_end(_load_audio(cut, manifest_dir)).numpy()
     expected = count_frames(round(cut["duration"] * SAMPLE_RATE))
     if from_audio or not cut.get("features"):
         features, tolerance = compute_fbank(_load_audio(cut, manifest_dir)).numpy(), _AUDIO_FRAME_TOLERANCE

@@ -17,8 +17,8 @@ from icefall_stable.data.records import Problem
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import count_frames
+from icefall_stable.features.frames import encoder_frames
 from icefall_stable.files import atomic_path
-from icefall_stable.model.conformer.config import encoder_frames
 
 SUBSAMPLING_FACTORS = (4, 2)
 COMPARED_VOCAB_SIZES = (100, 250, 500, 1000)
