@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from icefall_stable.data.batch import Batch, Rejected
 from icefall_stable.data.loader import TrainLoader
@@ -115,9 +114,10 @@ def _spoil_batch(batch: Batch, name: str, row: int) -> Batch:
         rest = batch.select(index for index in range(len(batch)) if index != row)
         return dataclasses.replace(rest, rejected=[Rejected(batch.cut_ids[row], "unreadable", "injected")])
     if name in ("nan-feature", "huge-feature"):
-        features[row, lengths[row] // 2, 7] = math.nan if name == "nan-feature" else 1e30
+        frame = features[row, int(lengths[row]) // 2].view(-1)  # one value, where the model reads waveforms
+        frame[7 % len(frame)] = math.nan if name == "nan-feature" else 1e30
     elif name == "nan-padding":
-        features = F.pad(features, (0, 0, 0, 1))
+        features = torch.cat([features, features[:, :1]], dim=1)
         features[row, lengths[row] :] = math.nan
     elif name == "five-frames":
         lengths[row] = 5
@@ -133,7 +133,8 @@ def _spoil_weights(trainer: Trainer, name: str) -> None:
         trainer.model.simple_am_proj.weight.neg_()
         trainer.model.joiner.output_linear.weight.neg_()
     else:
-        trainer.model.get_parameter("encoder.encoder.layers.0.feed_forward.0.weight").mul_(1e4)
+        trained = [weight for weight in trainer.model.parameters() if weight.requires_grad and weight.ndim > 1]
+        next(weight for weight in trained if weight.square().mean() > 1e-4).mul_(1e4)
 
 
 class _FaultyObjective(Objective):
