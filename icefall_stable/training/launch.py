@@ -19,7 +19,7 @@ from icefall_stable.model.speed import tune_process
 from icefall_stable.options import config_from_values, config_values, flag_name
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
 from icefall_stable.training.process import StopSignal, check_device_can_run, choose_device, locked
-from icefall_stable.training.state.restore import environment
+from icefall_stable.training.state.saver import environment
 from icefall_stable.training.state.start import find_start
 from icefall_stable.training.step.ranks import RankLost, Ranks, join_ranks, launched_as_rank
 from icefall_stable.training.trainer import Trainer
