@@ -10,9 +10,9 @@ import numpy as np
 import soundfile
 import soxr
 
+from icefall_stable.constants import SAMPLE_RATE
 from icefall_stable.errors import UserError
 
-SAMPLE_RATE = 16000
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1000, 768000
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import sentencepiece
 
+from icefall_stable import constants
 from icefall_stable.errors import UserError
 
 BLANK = "<blk>"
@@ -14,7 +15,7 @@ MAX_MODEL_BYTES = 100 << 20
 class Tokenizer:
     """Text to token ids and back. Id 0 is the blank, which no text encodes to."""
 
-    blank_id = 0
+    blank_id = constants.BLANK
 
     def __init__(self, model_bytes: bytes, source: str = "The tokenizer") -> None:
         self._model_bytes = bytes(model_bytes)
