@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from icefall_stable.decoding.recognizer import Recognizer
-from icefall_stable.decoding.search import searcher as search
+from icefall_stable.decoding.search import searcher as searcher_module
 from icefall_stable.decoding.search.config import METHODS, SearchConfig
 from icefall_stable.decoding.search.searcher import Searcher
 from icefall_stable.errors import UserError
@@ -84,7 +84,7 @@ def test_each_vector_level_gives_the_same(monkeypatch):
     config = SearchConfig("modified_beam_search")
     expected = textbook.search(model, *batch, config)
     for level in usable_levels("decoding"):
-        monkeypatch.setattr(search, "load_library", lambda part, level=level: open_library(part, level))
+        monkeypatch.setattr(searcher_module, "load_library", lambda part, level=level: open_library(part, level))
         assert tokens_of(Searcher(model, config)(*batch)) == expected
 
 
@@ -98,7 +98,7 @@ def test_more_contexts_than_the_native_cache_holds():
 def test_without_a_library_the_plain_searches_run(monkeypatch):
     model, *batch = random_problem(vocab_size=20)
     assert "native" in str(Searcher(model, SearchConfig()))
-    monkeypatch.setattr(search, "load_library", lambda part: None)
+    monkeypatch.setattr(searcher_module, "load_library", lambda part: None)
     searcher = Searcher(model, SearchConfig())
     assert "plain" in str(searcher)
     assert tokens_of(searcher(*batch)) == textbook.search(model, *batch, SearchConfig())
@@ -172,6 +172,74 @@ def test_ctc_joins_repeats_and_drops_blanks():
     assert not searcher.can_reach([4, 4, 7], 3)
     with pytest.raises(UserError, match="needs a CTC head"):
         Searcher(small_model(32), SearchConfig("ctc_greedy_search"))
+
+
+@both_implementations
+@pytest.mark.parametrize("method", METHODS)
+def test_chunks_of_any_size_give_what_the_whole_gives(method, native):
+    model, encoder_out, lengths = random_problem(lengths=(150, 0, 37), vocab_size=20, context_size=3, ctc_head=True)
+    searcher = Searcher(model, SearchConfig(method), native=native)
+    searches, generator = [searcher.start() for _ in lengths], torch.Generator().manual_seed(0)
+    tokens, frames = [[] for _ in lengths], [[] for _ in lengths]
+    padded = torch.nn.functional.pad(encoder_out, (0, 0, 0, 8))
+    while (left := lengths - torch.tensor([search.num_frames for search in searches])).any():
+        chunks = torch.stack([padded[n, search.num_frames :][:8] for n, search in enumerate(searches)])
+        searcher.advance(searches, chunks, torch.randint(9, (3,), generator=generator).minimum(left))
+        for n, search in enumerate(searches):
+            settled = search.settle()
+            tokens[n] += settled.tokens
+            frames[n] += settled.frames
+    assert tokens[0]
+    for n, whole in enumerate(searcher(encoder_out, lengths)):
+        rest = searches[n].best()
+        assert (tokens[n] + rest.tokens, frames[n] + rest.frames) == (whole.tokens, whole.frames)
+
+
+@pytest.mark.parametrize("method", ["modified_beam_search", "fast_beam_search", "beam_search"])
+def test_a_long_stream_holds_only_its_recent_tokens(method):
+    model, encoder_out, _ = random_problem(lengths=[400], vocab_size=20)
+    ours, twin = (Searcher(model, SearchConfig(method), native=choice).start() for choice in (True, False))
+    for chunk in encoder_out[0].split(10):
+        for each in (ours, twin):
+            each.advance(chunk)
+        before, expected = ours.num_frames - 5, ours.best()
+        settled, rest = ours.settle(before), ours.best()
+        assert settled.tokens + rest.tokens == expected.tokens
+        assert all(frame >= before for frame in rest.frames)
+        assert (twin.settle(before)[:2], twin.best()[:2]) == (settled[:2], rest[:2])
+
+
+class OtherDecoder(torch.nn.Module):
+    """One without a ReLU, which tells the searches its tables or keeps them to itself."""
+
+    relu, context_size, vocab_size = False, 2, 20
+
+    def __init__(self, is_sum):
+        super().__init__()
+        self.is_sum, self.tables = is_sum, torch.randn(2, 20, 32, generator=torch.Generator().manual_seed(0))
+
+    def forward(self, y, need_pad):
+        return (self.tables[[0, 1], y] * (y >= 0)[..., None]).sum(dim=1, keepdim=True)
+
+    def token_tables(self):
+        return self.tables if self.is_sum else None
+
+
+@pytest.mark.parametrize("is_sum", [True, False])
+def test_another_familys_decoder_and_joiner(is_sum):
+    model, *batch = random_problem(vocab_size=20)
+    model.decoder, model.joiner.activation = OtherDecoder(is_sum), "relu"
+    searcher = Searcher(model, SearchConfig("modified_beam_search"))
+    assert ("native" in str(searcher)) == is_sum
+    assert tokens_of(searcher(*batch)) == textbook.search(model, *batch, searcher.config)
+
+
+def test_a_search_belongs_to_its_searcher():
+    model, encoder_out, lengths = random_problem(lengths=(3, 3), vocab_size=20)
+    searcher, other = Searcher(model, SearchConfig()), Searcher(model, SearchConfig())
+    for searches in ([searcher.start()] * 2, [searcher.start(), other.start()]):
+        with pytest.raises(ValueError, match="each search must"):
+            searcher.advance(searches, encoder_out, lengths)
 
 
 def test_lengths_beyond_the_output_are_refused():

@@ -10,7 +10,7 @@
 
 namespace icefall {
 
-constexpr int64_t kPanel = 16;  // output columns stored together; ../native_search.py packs the weights
+constexpr int64_t kPanel = 16;  // output columns stored together; ../search/native.py packs the weights
 
 // y = x W' + b, with W stored as (outputs / kPanel, inputs, kPanel). Each row's result is the same in any batch.
 struct Linear {
@@ -45,10 +45,10 @@ struct Linear {
 };
 
 struct Network {
-  const float* embedding;  // (V, E)
-  const float* taps;       // (context, E): the decoder's depthwise convolution
+  const float* token_tables;  // (context, V, E): what a token adds to the decoder's output from each position
   Linear decoder_proj, output;
   int64_t vocab_size;
+  bool decoder_relu, joiner_relu;  // otherwise the decoder has no activation, and the joiner has tanh
 };
 
 // Writes blank's log-probability and the `count` best. False if any logit is not finite.
@@ -75,7 +75,7 @@ inline bool best_choices(const float* logits, int64_t size, size_t count, Choice
 }
 
 // Answers requests. The decoder sees only a context, so its output is computed once for each.
-class Scorer {
+class Joiner {
  public:
   struct Request {
     Search* search;
@@ -83,7 +83,7 @@ class Scorer {
     const float* am;  // (J,): the projected encoder output at the search's frame
   };
 
-  Scorer(const Network& network, const Options& options)
+  Joiner(const Network& network, const Options& options)
       : network_(network), options_(options), tokens_(options.context_size) {}
 
   void answer(const std::vector<Request>& requests) {
@@ -96,7 +96,8 @@ class Scorer {
       for (int64_t row = 0; row < rows; ++row) {
         const float *am = requests[first + row].am, *lm = &lm_[offsets_[first + row]];
         for_vectors<float>(output.inputs, [&](int64_t i, int64_t n) {
-          store(hidden + row * output.inputs + i, vtanh(load(am + i, n) + load(lm + i, n)), n);
+          const Floats sum = load(am + i, n) + load(lm + i, n);
+          store(hidden + row * output.inputs + i, network_.joiner_relu ? vmax(Floats{}, sum) : vtanh(sum), n);
         });
       }
       output(hidden, rows, logits);
@@ -135,22 +136,22 @@ class Scorer {
       offsets_.push_back(entry->second);
       if (!is_new) continue;
       request.search->context_tokens(*request.path, tokens_.data());
-      convolve(row);
+      sum_tables(row);
       row += projection.inputs;
     }
     float* const lm = at_least(lm_, known_.size() * projection.outputs);
     projection(decoder_out_.data(), known_.size() - before, lm + before * projection.outputs);
   }
 
-  // relu(sum over positions of tap * embedding); a missing token adds nothing.
-  void convolve(float* out) const {
+  // A missing token adds nothing.
+  void sum_tables(float* out) const {
     const int64_t dim = network_.decoder_proj.inputs;
     for_vectors<float>(dim, [&](int64_t i, int64_t n) {
       Floats sum{};
       for (size_t position = 0; position < tokens_.size(); ++position)
         if (const int64_t token = tokens_[position]; token != kNone)
-          sum += load(network_.taps + position * dim + i, n) * load(network_.embedding + token * dim + i, n);
-      store(out + i, vmax(Floats{}, sum), n);
+          sum += load(network_.token_tables + (position * network_.vocab_size + token) * dim + i, n);
+      store(out + i, network_.decoder_relu ? vmax(Floats{}, sum) : sum, n);
     });
   }
 };

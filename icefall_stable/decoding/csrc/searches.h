@@ -1,4 +1,4 @@
-// The transducer searches, each for one utterance; ../plain_search.py has the same ones in Python.
+// The transducer searches, each for one utterance; ../search/plain.py has the same ones in Python.
 // A search runs until it needs scores that it lacks and leaves requests for them, so that one matrix product can serve
 // many utterances.
 #pragma once
@@ -88,21 +88,22 @@ class PathSet {
 class Search {
  public:
   std::vector<Path> requests;  // whose contexts need scoring at frame()
-  std::vector<Emission> emissions;
   bool failed = false;
 
-  Search(const Options& options, int64_t num_frames) : options_(options), num_frames_(num_frames), paths_(1) {}
+  explicit Search(const Options& options) : options_(options), paths_(1) {}
 
+  const Options& options() const { return options_; }
   int64_t frame() const { return frame_; }
 
-  // Runs to the end of the utterance, or until there are requests.
-  void advance() {
+  // Runs up to the frame `end`, or until there are requests.
+  void advance(int64_t end) {
     requests.clear();
-    while (!failed && frame_ < num_frames_ && finish_frame()) {
+    while (!failed && frame_ < end && finish_frame()) {
       ++frame_;
       steps_ = 0;
       slots_.clear();
       choices_.clear();
+      if (emissions_.size() > 2 * live_emissions_ + 256) drop_dead_emissions();
     }
   }
 
@@ -112,17 +113,44 @@ class Search {
   // The tokens that the decoder sees, oldest first. Before the first token comes blank, and before that nothing.
   void context_tokens(const Path& path, int32_t* tokens) const {
     int64_t position = options_.context_size;
-    for (int32_t at = path.last; position > 0 && at != kNone; at = emissions[at].previous)
-      tokens[--position] = emissions[at].token;
+    for (int32_t at = path.last; position > 0 && at != kNone; at = emissions_[at].previous)
+      tokens[--position] = emissions_[at].token;
     if (position > 0) tokens[--position] = kBlank;
     std::fill(tokens, tokens + position, kNone);
   }
 
-  const Path& winner() const {
-    if (options_.method == kFastBeam) return paths_.front();
-    const auto per_token = [&](const Path& path) { return path.score / (path.length + options_.context_size); };
-    return *std::max_element(paths_.begin(), paths_.end(),
-                             [&](const Path& a, const Path& b) { return per_token(a) < per_token(b); });
+  // Best first: by the score in fast beam search, and otherwise by the score per token, as in icefall.
+  std::vector<const Path*> ranked() const {
+    std::vector<const Path*> order;
+    if (failed) return order;
+    for (const Path& path : paths_) order.push_back(&path);
+    const auto merit = [&](const Path* path) {
+      return options_.method == kFastBeam ? path->score : path->score / (path->length + options_.context_size);
+    };
+    std::stable_sort(order.begin(), order.end(), [&](const Path* a, const Path* b) { return merit(a) > merit(b); });
+    return order;
+  }
+
+  int32_t size(const Path& path) const { return path.length - forgotten_; }
+
+  // Each output has room for size(path) values.
+  void write(const Path& path, int32_t* tokens, int32_t* frames, float* log_probs) const {
+    for (int32_t place = size(path), at = path.last; place-- > 0; at = emissions_[at].previous) {
+      tokens[place] = emissions_[at].token;
+      frames[place] = emissions_[at].frame;
+      log_probs[place] = emissions_[at].log_prob;
+    }
+  }
+
+  // Keeps only the paths at these ranks, and stops reporting their first tokens.
+  void forget(const int64_t* ranks, int64_t count, int32_t num_tokens) {
+    const std::vector<const Path*> order = ranked();
+    std::vector<bool> wanted(paths_.size());
+    for (int64_t i = 0; i < count; ++i) wanted[order[ranks[i]] - paths_.data()] = true;
+    for (size_t i = 0; i < paths_.size(); ++i)
+      if (wanted[i]) finished_.paths.push_back(paths_[i]);
+    keep_finished();
+    forgotten_ += num_tokens;
   }
 
  private:
@@ -132,9 +160,11 @@ class Search {
     Choice choice;
   };
 
-  const Options& options_;
-  const int64_t num_frames_;
+  const Options options_;
   int64_t frame_ = 0, steps_ = 0;
+  int32_t forgotten_ = 0;  // tokens at the start of every path that are no longer reported
+  std::vector<Emission> emissions_;
+  size_t live_emissions_ = 0;  // at the last count
   std::vector<Path> paths_;  // the survivors of the last frame
   std::unordered_map<uint64_t, size_t> slots_;  // this frame's contexts, and their places in choices_
   std::vector<Choice> choices_;
@@ -227,14 +257,14 @@ class Search {
   Path extended(Path path, Choice choice) {
     path.score += choice.log_prob;
     if (choice.symbol == kBlank) return path;
-    emissions.push_back({path.last, choice.symbol, static_cast<int32_t>(frame_), choice.log_prob});
-    path.last = static_cast<int32_t>(emissions.size() - 1);
+    emissions_.push_back({path.last, choice.symbol, static_cast<int32_t>(frame_), choice.log_prob});
+    path.last = static_cast<int32_t>(emissions_.size() - 1);
     path.length += 1;
     path.sequence = hash_with(path.sequence, choice.symbol);
     path.context = 0;
     int32_t at = path.last;
-    for (int64_t seen = 0; seen < options_.context_size && at != kNone; ++seen, at = emissions[at].previous)
-      path.context = hash_with(path.context, emissions[at].token);
+    for (int64_t seen = 0; seen < options_.context_size && at != kNone; ++seen, at = emissions_[at].previous)
+      path.context = hash_with(path.context, emissions_[at].token);
     return path;
   }
 
@@ -255,6 +285,26 @@ class Search {
     const Extension best = extensions_.back();
     extensions_.pop_back();
     return extended(*best.path, best.choice);
+  }
+
+  // Keeps those that a path still reports or has in its context. An emission always comes after its predecessor.
+  void drop_dead_emissions() {
+    std::vector<int32_t> place(emissions_.size(), kNone);
+    for (const Path& path : paths_) {
+      int64_t wanted = size(path) + options_.context_size;
+      for (int32_t at = path.last; wanted-- > 0 && at != kNone && place[at] == kNone; at = emissions_[at].previous)
+        place[at] = 0;
+    }
+    const auto moved = [&](int32_t at) { return at == kNone ? kNone : place[at]; };
+    live_emissions_ = 0;
+    for (size_t at = 0; at < emissions_.size(); ++at) {
+      if (place[at] == kNone) continue;
+      place[at] = static_cast<int32_t>(live_emissions_);
+      Emission& kept = emissions_[live_emissions_++] = emissions_[at];
+      kept.previous = moved(kept.previous);
+    }
+    emissions_.resize(live_emissions_);
+    for (Path& path : paths_) path.last = moved(path.last);
   }
 
   void keep_finished() {

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from icefall_stable.options import check_options, option
 
-BLANK = 0
 METHODS = ("greedy_search", "beam_search", "modified_beam_search", "fast_beam_search", "ctc_greedy_search")
 
 # `beam_search` leaves a frame after this many expansions per place in the beam. Trained models need a handful;
@@ -52,3 +51,6 @@ class Hypothesis(NamedTuple):
     tokens: list[int]
     frames: list[int]
     log_probs: list[float]
+
+    def part(self, start: int, stop: int | None = None) -> "Hypothesis":
+        return Hypothesis(self.tokens[start:stop], self.frames[start:stop], self.log_probs[start:stop])

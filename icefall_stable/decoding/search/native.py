@@ -1,10 +1,16 @@
 """The calling side of the searches in csrc/. They run on the CPU, also when the encoder ran on a GPU."""
 
+import ctypes
+from collections.abc import Callable, Sequence
+from itertools import accumulate, islice, pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icefall_stable.decoding.search.config import BLANK, EXPANSIONS_PER_BEAM, Hypothesis, SearchConfig
+from icefall_stable.constants import BLANK
+from icefall_stable.decoding.search.config import EXPANSIONS_PER_BEAM, Hypothesis, SearchConfig
+from icefall_stable.decoding.search.engine import search_whole
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.native.library import Library
 
@@ -12,47 +18,81 @@ _METHODS = ("greedy_search", "beam_search", "modified_beam_search", "fast_beam_s
 _PANEL = 16  # `kPanel` in network.h
 
 
+class _State:
+    """Owns a `Search` of searches.h."""
+
+    __slots__ = ("_free", "address")
+
+    def __init__(self, address: int, free: Callable[[int], None]) -> None:
+        self.address, self._free = address, free
+
+    def __del__(self) -> None:
+        self._free(self.address)
+
+    def __reduce__(self) -> str:
+        raise TypeError("a native search cannot be copied or pickled")
+
+
 class NativeSearch:
-    """Holds a copy of the decoder's and joiner's weights, laid out for the kernels."""
+    """An `Engine` whose frames are projected encoder output (N, T, J).
+
+    It holds a copy of the decoder's and joiner's weights, laid out for the kernels.
+    """
 
     @torch.no_grad()
     def __init__(self, library: Library, model: Transducer, config: SearchConfig) -> None:
-        decoder, joiner, sizes = model.decoder, model.joiner, model.config
-        taps = torch.ones(1, sizes.decoder_dim) if decoder.conv is None else decoder.conv.get_weight()[:, 0].T
-        weights = [decoder.embedding.get_weight(), taps]
+        decoder, joiner, tables = model.decoder, model.joiner, model.decoder.token_tables()
+        assert tables is not None
+        context_size, _, decoder_dim = tables.shape
+        weights = [tables]
         for layer in (joiner.decoder_proj, joiner.output_linear):
             weights += _panels(layer.get_weight(), layer.get_bias())
         weights[-1][BLANK] -= config.blank_penalty
+        relus = decoder.relu, {"tanh": False, "relu": True}[joiner.activation]
+        self._network = (*map(_on_host, weights), decoder_dim, decoder.vocab_size, *relus)
         greedy = config.decoding_method == "greedy_search"
-        self._library = library
-        self._arguments: tuple[Tensor | int | float, ...] = (
-            *map(_on_host, weights),
-            *(sizes.decoder_dim, sizes.vocab_size, sizes.context_size),
+        self._options = (
             _METHODS.index(config.decoding_method),
+            context_size,
             config.width,
-            min(config.choices, sizes.vocab_size),
+            min(config.choices, decoder.vocab_size),
             config.max_sym_per_frame if greedy else EXPANSIONS_PER_BEAM * config.width,
             float(config.beam),
         )
+        self._library, self._free = library, library.handle.free_search
+        self._free.argtypes, self._free.restype = [ctypes.c_void_p], None
 
     def __call__(self, am: Tensor, lengths: list[int]) -> list[Hypothesis | None]:
-        """`am` (N, T, J) is the projected encoder output. An utterance whose scores are not finite gives None."""
-        am = _on_host(am)
-        counts, *outputs = self._search(am, lengths, capacity=2 * am.size(1))
-        if (longest := max(counts.tolist(), default=0)) > 2 * am.size(1):
-            counts, *outputs = self._search(am, lengths, capacity=longest)
-        arrays = [output.numpy() for output in outputs]
-        return [
-            Hypothesis(*(array[index, :count].tolist() for array in arrays)) if count >= 0 else None
-            for index, count in enumerate(counts.tolist())
-        ]
+        """Search whole utterances. One whose scores are not finite gives None."""
+        return search_whole(self, am, lengths)
 
-    def _search(self, am: Tensor, lengths: list[int], capacity: int) -> list[Tensor]:
-        """Token counts (N,), then tokens, frames and log-probabilities, each (N, capacity)."""
-        outputs = [torch.empty(len(am), dtype=torch.int32)]
-        outputs += [torch.empty(len(am), capacity, dtype=kind) for kind in (torch.int32, torch.int32, torch.float32)]
-        self._library.call("search_batch", am, torch.tensor(lengths), *am.shape, *self._arguments, capacity, *outputs)
-        return outputs
+    def start(self, count: int) -> list[_State]:
+        addresses = torch.zeros(count, dtype=torch.int64)
+        self._library.call("start_searches", *self._options, count, addresses)
+        return [_State(address, self._free) for address in addresses.tolist()]
+
+    def advance(self, states: Sequence[_State], frames: Tensor, lengths: list[int]) -> None:
+        am = _on_host(frames)
+        self._library.call("advance_searches", _addresses(states), am, torch.tensor(lengths), *am.shape, *self._network)
+
+    def ranked(self, states: Sequence[_State], count: int) -> list[list[Hypothesis]]:
+        arguments = _addresses(states), len(states), count
+        sizes = torch.empty(len(states), count, dtype=torch.int32)
+        self._library.call("read_paths", *arguments, sizes, None, None, None)
+        lengths = [[length for length in row if length >= 0] for row in sizes.tolist()]
+        bounds = [0, *accumulate(length for row in lengths for length in row)]
+        outputs = [torch.empty(bounds[-1], dtype=kind) for kind in (torch.int32, torch.int32, torch.float32)]
+        self._library.call("read_paths", *arguments, sizes, *outputs)
+        joined = Hypothesis(*(output.tolist() for output in outputs))
+        paths = (joined.part(*span) for span in pairwise(bounds))
+        return [list(islice(paths, len(row))) for row in lengths]
+
+    def forget(self, state: _State, kept: list[int], num_tokens: int) -> None:
+        self._library.call("forget_paths", state.address, torch.tensor(kept), len(kept), num_tokens)
+
+
+def _addresses(states: Sequence[_State]) -> Tensor:
+    return torch.tensor([state.address for state in states], dtype=torch.int64)
 
 
 def _panels(weight: Tensor, bias: Tensor | None) -> list[Tensor]:

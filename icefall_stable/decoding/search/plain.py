@@ -1,17 +1,21 @@
 """The transducer searches in plain Python and torch, for any device. csrc/ has the same ones in C++.
 
-A search is a generator for one utterance. It yields a frame and the contexts that it wants scored there, and is sent
-their `Choices`. `run_searches` serves the whole batch's requests with one call of the joiner.
+A method is a generator that takes one utterance's paths through one frame. It yields the contexts that it wants scored
+there, and is sent their `Choices`. `PlainSearch` serves the whole batch's requests with one call of the joiner.
 """
 
+import contextlib
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
-from icefall_stable.decoding.search.config import BLANK, EXPANSIONS_PER_BEAM, Hypothesis, SearchConfig
+from icefall_stable.constants import BLANK
+from icefall_stable.decoding.search.config import EXPANSIONS_PER_BEAM, Hypothesis, SearchConfig
+from icefall_stable.decoding.search.engine import search_whole
 from icefall_stable.model.transducer import Transducer
 
 Tokens = tuple[int, ...]
@@ -44,110 +48,175 @@ class Path(NamedTuple):
 
 
 Search = Generator[tuple[int, list[Tokens]], list[Choices], Path]
+_Steps = Generator[tuple[int, list[Tokens]], list[Choices], list[Path]]
 
 
-def greedy_search(path: Path, num_frames: int, config: SearchConfig) -> Search:
-    size = len(path.tokens)
-    for frame in range(num_frames):
-        for _ in range(config.max_sym_per_frame):
-            (choices,) = yield frame, [path.tokens[-size:]]
-            symbol, log_prob = choices.best[0]
-            path = path.extended(symbol, frame, log_prob)
-            if symbol == BLANK:
-                break
-    return path
+@dataclass
+class _State:
+    paths: list[Path]  # empty once a score was not finite
+    context_size: int
+    frame: int = 0
+    forgotten: int = 0  # tokens cut from the start of every path
+
+    def context(self, path: Path) -> Tokens:
+        return path.tokens[-self.context_size :]
 
 
-def modified_beam_search(start: Path, num_frames: int, config: SearchConfig) -> Search:
+def _greedy_frame(state: _State, config: SearchConfig) -> _Steps:
+    (path,) = state.paths
+    for _ in range(config.max_sym_per_frame):
+        (choices,) = yield state.frame, [state.context(path)]
+        symbol, log_prob = choices.best[0]
+        path = path.extended(symbol, state.frame, log_prob)
+        if symbol == BLANK:
+            break
+    return [path]
+
+
+def _modified_beam_frame(state: _State, config: SearchConfig) -> _Steps:
     """One symbol per frame. The best extensions are chosen first and merged afterwards, so the beam may shrink."""
-    size, paths = len(start.tokens), [start]
-    for frame in range(num_frames):
-        choices = yield frame, [path.tokens[-size:] for path in paths]
-        merged: dict[Tokens, Path] = {}
-        for _, path, symbol, log_prob in _ranked_extensions(paths, choices)[: config.width]:
-            _merge(merged, path.extended(symbol, frame, log_prob))
-        paths = list(merged.values())
-    return _best_per_token(paths)
+    choices = yield state.frame, [state.context(path) for path in state.paths]
+    merged: dict[Tokens, Path] = {}
+    for _, path, symbol, log_prob in _ranked_extensions(state.paths, choices)[: config.width]:
+        _merge(merged, path.extended(symbol, state.frame, log_prob))
+    return list(merged.values())
 
 
-def fast_beam_search(start: Path, num_frames: int, config: SearchConfig) -> Search:
+def _fast_beam_frame(state: _State, config: SearchConfig) -> _Steps:
     """One symbol per frame. Paths that end in the same context have the same future, so only the best goes on."""
-    size, paths = len(start.tokens), [start]
-    for frame in range(num_frames):
-        choices = yield frame, [path.tokens[-size:] for path in paths]
-        ranked = _ranked_extensions(paths, choices)
-        states: dict[Tokens, Path] = {}
-        for score, path, symbol, log_prob in ranked:
-            if len(states) == config.width or score < ranked[0][0] - config.beam:
-                break
-            extended = path.extended(symbol, frame, log_prob)
-            states.setdefault(extended.tokens[-size:], extended)
-        paths = list(states.values())
-    return paths[0]
+    choices = yield state.frame, [state.context(path) for path in state.paths]
+    ranked = _ranked_extensions(state.paths, choices)
+    survivors: dict[Tokens, Path] = {}
+    for score, path, symbol, log_prob in ranked:
+        if len(survivors) == config.width or score < ranked[0][0] - config.beam:
+            break
+        extended = path.extended(symbol, state.frame, log_prob)
+        survivors.setdefault(state.context(extended), extended)
+    return list(survivors.values())
 
 
-def beam_search(start: Path, num_frames: int, config: SearchConfig) -> Search:
+def _beam_frame(state: _State, config: SearchConfig) -> _Steps:
     """Any number of tokens per frame: expand the best open path until enough finished ones beat it (Graves, 2012)."""
-    size, paths = len(start.tokens), [start]
-    for frame in range(num_frames):
-        contexts = [path.tokens[-size:] for path in paths]
-        known = dict(zip(contexts, (yield frame, contexts), strict=True))
-        opened = {path.tokens: path for path in paths}
-        finished: dict[Tokens, Path] = {}
-        for _ in range(EXPANSIONS_PER_BEAM * config.width):
-            path = max(opened.values(), key=_score)
-            if sum(other.score > path.score for other in finished.values()) >= config.width:
-                break
-            del opened[path.tokens]
-            context = path.tokens[-size:]
-            if context not in known:
-                (known[context],) = yield frame, [context]
-            _merge(finished, path.extended(BLANK, frame, known[context].blank))
-            for symbol, log_prob in known[context].best:
-                if symbol != BLANK:
-                    _merge(opened, path.extended(symbol, frame, log_prob))
-        paths = sorted(finished.values(), key=_score, reverse=True)[: config.width]
-    return _best_per_token(paths)
+    contexts = [state.context(path) for path in state.paths]
+    known = dict(zip(contexts, (yield state.frame, contexts), strict=True))
+    opened = {path.tokens: path for path in state.paths}
+    finished: dict[Tokens, Path] = {}
+    for _ in range(EXPANSIONS_PER_BEAM * config.width):
+        path = max(opened.values(), key=_score)
+        if sum(other.score > path.score for other in finished.values()) >= config.width:
+            break
+        del opened[path.tokens]
+        context = state.context(path)
+        if context not in known:
+            (known[context],) = yield state.frame, [context]
+        _merge(finished, path.extended(BLANK, state.frame, known[context].blank))
+        for symbol, log_prob in known[context].best:
+            if symbol != BLANK:
+                _merge(opened, path.extended(symbol, state.frame, log_prob))
+    return sorted(finished.values(), key=_score, reverse=True)[: config.width]
 
 
-_SEARCHES = {search.__name__: search for search in (greedy_search, modified_beam_search, fast_beam_search, beam_search)}
+_FRAME_STEPS: dict[str, Callable[[_State, SearchConfig], _Steps]] = {
+    "greedy_search": _greedy_frame,
+    "modified_beam_search": _modified_beam_frame,
+    "fast_beam_search": _fast_beam_frame,
+    "beam_search": _beam_frame,
+}
+
+
+class PlainSearch:
+    """An `Engine` whose frames are projected encoder output (N, T, J)."""
+
+    def __init__(self, model: Transducer, config: SearchConfig) -> None:
+        self._config, self._context_size = config, model.decoder.context_size
+        self._network = _Network(model, config)
+
+    def start(self, count: int) -> list[_State]:
+        start = Path(0.0, (-1,) * (self._context_size - 1) + (BLANK,), None)
+        return [_State([start], self._context_size) for _ in range(count)]
+
+    def advance(self, states: Sequence[_State], frames: Tensor, lengths: list[int]) -> None:
+        first_frames = [state.frame for state in states]
+        running = {
+            index: _steps(state, lengths[index], self._config.decoding_method, self._config)
+            for index, state in enumerate(states)
+            if state.paths
+        }
+        replies: dict[int, list[Choices] | None] = dict.fromkeys(running)
+        while replies:
+            requests = {}
+            for index, reply in replies.items():
+                with contextlib.suppress(StopIteration):
+                    frame, contexts = running[index].send(reply)  # type: ignore[arg-type]  # None starts a generator
+                    requests[index] = frame - first_frames[index], contexts
+            replies = dict(self._network.answer(frames, requests)) if requests else {}
+            for index in requests.keys() - replies.keys():
+                states[index].paths = []
+
+    def ranked(self, states: Sequence[_State], count: int) -> list[list[Hypothesis]]:
+        method = self._config.decoding_method
+        return [[_hypothesis(path, self._context_size) for path in _ranked(state, method)[:count]] for state in states]
+
+    def forget(self, state: _State, kept: list[int], num_tokens: int) -> None:
+        ranked = _ranked(state, self._config.decoding_method)
+        wanted = {id(ranked[rank]) for rank in kept}
+        state.paths = [_shortened(path, num_tokens, self._context_size) for path in state.paths if id(path) in wanted]
+        state.forgotten += num_tokens
 
 
 def run_searches(model: Transducer, am: Tensor, lengths: list[int], config: SearchConfig) -> list[Hypothesis | None]:
     """`am` (N, T, J) is the projected encoder output. An utterance whose scores are not finite gives None."""
-    start = Path(0.0, (-1,) * (model.config.context_size - 1) + (BLANK,), None)
-    scorer = _Scorer(model, am, config)
-    searches = [_SEARCHES[config.decoding_method](start, length, config) for length in lengths]
-    results: list[Hypothesis | None] = [None] * len(lengths)
-    replies: dict[int, list[Choices] | None] = dict.fromkeys(range(len(lengths)))
-    while replies:
-        requests = {}
-        for index, reply in replies.items():
-            try:
-                requests[index] = searches[index].send(reply)  # type: ignore[arg-type]  # None starts a generator
-            except StopIteration as end:
-                results[index] = _hypothesis(end.value, len(start.tokens))
-        replies = dict(scorer.answer(requests)) if requests else {}
-    return results
+    return search_whole(PlainSearch(model, config), am, lengths)
 
 
-class _Scorer:
+def greedy_search(path: Path, num_frames: int, config: SearchConfig) -> Search:
+    return _whole_utterance("greedy_search", path, num_frames, config)
+
+
+def modified_beam_search(start: Path, num_frames: int, config: SearchConfig) -> Search:
+    return _whole_utterance("modified_beam_search", start, num_frames, config)
+
+
+def fast_beam_search(start: Path, num_frames: int, config: SearchConfig) -> Search:
+    return _whole_utterance("fast_beam_search", start, num_frames, config)
+
+
+def beam_search(start: Path, num_frames: int, config: SearchConfig) -> Search:
+    return _whole_utterance("beam_search", start, num_frames, config)
+
+
+def _whole_utterance(method: str, start: Path, num_frames: int, config: SearchConfig) -> Search:
+    state = _State([start], len(start.tokens))
+    yield from _steps(state, num_frames, method, config)
+    return _ranked(state, method)[0]
+
+
+def _steps(state: _State, num_frames: int, method: str, config: SearchConfig) -> _Steps:
+    for _ in range(num_frames):
+        state.paths = yield from _FRAME_STEPS[method](state, config)
+        state.frame += 1
+    return state.paths
+
+
+class _Network:
     """Runs the joiner, and the stateless decoder once for each context."""
 
-    def __init__(self, model: Transducer, am: Tensor, config: SearchConfig) -> None:
-        self.model, self.am = model, am
+    def __init__(self, model: Transducer, config: SearchConfig) -> None:
+        self.model = model
         output = model.joiner.output_linear
         self.weight, bias = output.get_weight(), output.get_bias()
         assert bias is not None
         self.bias = bias.clone()
         self.bias[BLANK] -= config.blank_penalty
-        self.num_choices = min(config.choices, model.config.vocab_size)
+        self.activation = {"tanh": torch.tanh, "relu": torch.relu}[model.joiner.activation]
+        self.num_choices = min(config.choices, len(bias))
         self.lm: dict[Tokens, Tensor] = {}
 
-    def answer(self, requests: dict[int, tuple[int, list[Tokens]]]) -> Iterable[tuple[int, list[Choices]]]:
+    def answer(self, am: Tensor, requests: dict[int, tuple[int, list[Tokens]]]) -> Iterable[tuple[int, list[Choices]]]:
+        """A request is a frame of `am` (N, T, J) and contexts. One whose scores are not finite gets no reply."""
         rows = [(index, frame, context) for index, (frame, contexts) in requests.items() for context in contexts]
         indices, frames, contexts = map(list, zip(*rows, strict=True))
-        hidden = torch.tanh(self.am[indices, frames] + self._decoder_outputs(contexts))
+        hidden = self.activation(am[indices, frames] + self._decoder_outputs(contexts))
         log_probs = torch.addmm(self.bias, hidden, self.weight.T).log_softmax(dim=1)
         values, symbols = log_probs.topk(self.num_choices, dim=1)
         columns = zip(log_probs[:, BLANK].tolist(), symbols.tolist(), values.tolist(), strict=True)
@@ -159,11 +228,12 @@ class _Scorer:
 
     def _decoder_outputs(self, contexts: list[Tokens]) -> Tensor:
         if len(self.lm) > _MAX_CACHED_CONTEXTS:
-            self.lm.clear()
-        if new := [context for context in dict.fromkeys(contexts) if context not in self.lm]:
-            decoder_out = self.model.decoder(torch.tensor(new, device=self.am.device), need_pad=False)
-            self.lm.update(zip(new, self.model.joiner.decoder_proj(decoder_out[:, 0]), strict=True))
-        return torch.stack([self.lm[context] for context in contexts])
+            self.lm = {}
+        lm = self.lm  # a stream in another thread may start a new cache meanwhile
+        if new := [context for context in dict.fromkeys(contexts) if context not in lm]:
+            decoder_out = self.model.decoder(torch.tensor(new, device=self.weight.device), need_pad=False)
+            lm.update(zip(new, self.model.joiner.decoder_proj(decoder_out[:, 0]), strict=True))
+        return torch.stack([lm[context] for context in contexts])
 
 
 def _score(path: Path) -> float:
@@ -188,8 +258,18 @@ def _merge(paths: dict[Tokens, Path], path: Path) -> None:
     paths[path.tokens] = path
 
 
-def _best_per_token(paths: list[Path]) -> Path:
-    return max(paths, key=lambda path: path.score / len(path.tokens))
+def _ranked(state: _State, method: str) -> list[Path]:
+    """Best first: by the score in `fast_beam_search`, and otherwise by the score per token, as in icefall."""
+    if method == "fast_beam_search":
+        return sorted(state.paths, key=_score, reverse=True)
+    return sorted(state.paths, key=lambda path: path.score / (state.forgotten + len(path.tokens)), reverse=True)
+
+
+def _shortened(path: Path, num_tokens: int, context_size: int) -> Path:
+    rest, last = _hypothesis(path, context_size).part(num_tokens), None
+    for frame, log_prob in zip(rest.frames, rest.log_probs, strict=True):
+        last = Emission(last, frame, log_prob)
+    return path._replace(tokens=path.tokens[num_tokens:], last=last)
 
 
 def _hypothesis(path: Path, context_size: int) -> Hypothesis:

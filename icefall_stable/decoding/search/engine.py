@@ -1,0 +1,31 @@
+"""What the native, the plain and the CTC search have in common."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from icefall_stable.decoding.search.config import Hypothesis
+
+State = TypeVar("State")
+
+
+class Engine(Protocol[State]):
+    """Runs one method for any number of utterances. All that it knows about one of them is in that one's state."""
+
+    def start(self, count: int) -> list[State]: ...
+
+    def advance(self, states: Sequence[State], frames: Tensor, lengths: list[int]) -> None:
+        """Search the next `lengths[n]` frames of `frames[n]` (N, T, ...) from `states[n]`."""
+
+    def ranked(self, states: Sequence[State], count: int) -> list[list[Hypothesis]]:
+        """Up to `count` paths of each state, best first. A state that met scores that are not finite has none."""
+
+    def forget(self, state: State, kept: list[int], num_tokens: int) -> None:
+        """Keep only the paths at the ranks `kept`, and leave their first tokens, which they share, out from now on."""
+
+
+def search_whole(engine: Engine[State], frames: Tensor, lengths: list[int]) -> list[Hypothesis | None]:
+    states = engine.start(len(lengths))
+    engine.advance(states, frames, lengths)
+    return [paths[0] if paths else None for paths in engine.ranked(states, 1)]
