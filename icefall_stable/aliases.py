@@ -17,7 +17,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "decoding.plain_search": "decoding.search.plain",
     "decoding.recordings": "decoding.transcribe.recordings",
     "decoding.search": ("decoding.search.searcher",),
-    "decoding.search_config": "decoding.search.config",
+    "decoding.search_config": ("decoding.search.config", "constants"),
     "decoding.trained": "checkpoint.trained",
     "decoding.transcriber": "decoding.transcribe.transcriber",
     "decoding.transcript": "decoding.transcribe.transcript",
