@@ -1,10 +1,14 @@
-"""Reading any file that soundfile knows as float32 mono at 16 kHz. The decoded length counts, not the header's."""
+"""Reading what soundfile or ffmpeg knows as float32 mono at 16 kHz. The decoded length counts, not the header's."""
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -14,10 +18,14 @@ from icefall_stable.constants import SAMPLE_RATE
 from icefall_stable.errors import UserError
 
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1000, 768000
+FFMPEG_SUFFIXES = (".m4a", ".m4b", ".mp4", ".mov", ".3gp", ".aac", ".amr", ".wma", ".webm", ".mka", ".mkv")
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph"),
     *(".aiff", ".aif", ".au", ".caf", ".oga", ".w64", ".rf64", ".nist"),
+    *FFMPEG_SUFFIXES,
 )
+
+Channel = int | Sequence[int] | None  # one channel, the mean of several, or the mean of all
 
 _BLOCK_SAMPLES = 1 << 19
 
@@ -32,20 +40,86 @@ class _ForwardReader(soundfile.SoundFile):
     def seekable(self) -> bool:
         return False
 
+    def skip_to(self, frame: int) -> None:
+        if super().seekable():
+            self.seek(frame)
+            return
+        while frame > 0 and (skipped := len(self.read(min(frame, _BLOCK_SAMPLES), dtype="int16"))):  # as in GSM
+            frame -= skipped
+
+
+class _FfmpegReader:
+    """The same for formats that soundfile lacks. Their length is not known until they have been read."""
+
+    frames = math.inf
+
+    def __init__(self, path: Path) -> None:
+        if (program := shutil.which("ffmpeg")) is None:
+            raise AudioError(f"{path} needs ffmpeg, which was not found. Install it, or convert the file to FLAC.")
+        self.name, self._program = path, program
+        self._start(0.0)
+
+    def _start(self, seconds: float) -> None:
+        # The white list keeps a playlist in disguise from opening anything but local files.
+        source = ["-protocol_whitelist", "file", "-i", f"file:{self.name.absolute()}"]
+        # A decoder needs some audio to settle, so the last second before the start is decoded and dropped.
+        before, after = (["-ss", f"{part:.6f}"] * (part > 0) for part in (seconds - 1, min(seconds, 1)))
+        target = ["-vn", "-map_metadata", "-1", "-c:a", "pcm_f32be", "-f", "au", "pipe:1"]
+        command = [self._program, "-nostdin", "-loglevel", "error", "-xerror", *before, *source, *after, *target]
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: Any = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log)
+        header = self._process.stdout.read(24)
+        if len(header) < 24:
+            self._check_status()
+            raise RuntimeError("it has no sound")
+        _, offset, _, _, self.samplerate, self.channels = np.frombuffer(header, ">u4").tolist()
+        self._process.stdout.read(offset - 24)
+
+    def skip_to(self, frame: int) -> None:
+        self.close()
+        self._start(frame / self.samplerate)
+
+    def read(self, frames: int, **_: Any) -> np.ndarray:
+        if not (block := self._process.stdout.read(4 * self.channels * frames)):
+            self._check_status()
+        whole = len(block) // (4 * self.channels) * self.channels
+        return np.frombuffer(block, ">f4", whole).astype(np.float32).reshape(-1, self.channels)
+
+    def _check_status(self) -> None:
+        if self._process.wait():
+            self._log.seek(0)
+            reason = self._log.read(1000).decode(errors="replace").strip().partition("\n")[0]
+            self.close()
+            raise RuntimeError(reason)
+
+    def close(self, *_: object) -> None:
+        with self._process, self._log:
+            self._process.kill()
+
+    def __enter__(self) -> "_FfmpegReader":
+        return self
+
+    __exit__ = close
+
 
 def read_audio(
-    path: str | Path, start: float = 0.0, duration: float | None = None, channel: int | None = None
+    path: str | Path, start: float = 0.0, duration: float | None = None, channel: Channel = None
 ) -> np.ndarray:
     """Samples (n,) of the file or of a part of it, given in seconds. Channels are averaged unless one is chosen."""
     return np.concatenate([np.zeros(0, np.float32), *stream_audio(path, start, duration, channel)])
 
 
 def stream_audio(
-    path: str | Path, start: float = 0.0, duration: float | None = None, channel: int | None = None
+    path: str | Path, start: float = 0.0, duration: float | None = None, channel: Channel = None
 ) -> Iterator[np.ndarray]:
     """The samples of `read_audio` in blocks of about half a minute or less, in bounded memory."""
     with open_audio(path) as file:
         yield from resample_blocks(read_blocks(file, start, duration, channel), Fraction(SAMPLE_RATE, file.samplerate))
+
+
+def count_channels(path: str | Path) -> int:
+    with open_audio(path) as file:
+        return file.channels
 
 
 def open_audio(path: str | Path) -> soundfile.SoundFile:
@@ -56,7 +130,8 @@ def open_audio(path: str | Path) -> soundfile.SoundFile:
         if path.stat().st_size == 0:
             raise AudioError(f"{path} is empty (0 bytes). Copy or record it again.")
         # An absolute path, because libsndfile reads standard input for "-".
-        file = _ForwardReader(os.fsencode(path.absolute()))
+        by_ffmpeg = path.suffix.lower() in FFMPEG_SUFFIXES
+        file: Any = _FfmpegReader(path) if by_ffmpeg else _ForwardReader(os.fsencode(path.absolute()))
     except (RuntimeError, OSError, TypeError, ValueError) as error:
         raise AudioError(f"{path} cannot be read as audio ({_reason(error)}). Convert it to WAV or FLAC.") from error
     if not MIN_SAMPLE_RATE <= file.samplerate <= MAX_SAMPLE_RATE:
@@ -66,25 +141,28 @@ def open_audio(path: str | Path) -> soundfile.SoundFile:
 
 
 def read_blocks(
-    file: soundfile.SoundFile, start: float = 0.0, duration: float | None = None, channel: int | None = None
+    file: soundfile.SoundFile, start: float = 0.0, duration: float | None = None, channel: Channel = None
 ) -> Iterator[np.ndarray]:
     """Mono blocks at the file's own rate. They end early if the file does."""
     name = os.fsdecode(file.name)
-    if channel is not None and not 0 <= channel < file.channels:
+    chosen = list(range(file.channels)) if channel is None else np.atleast_1d(channel).tolist()
+    if not all(0 <= number < file.channels for number in chosen):
         raise AudioError(f"{name} has {file.channels} channel(s), so there is no channel {channel}. They count from 0.")
     first = round(start * file.samplerate)
     left = math.inf if duration is None else round(duration * file.samplerate)
     try:
         if first >= file.frames:
             return
-        if first:
+        if first and isinstance(file, _ForwardReader | _FfmpegReader):
+            file.skip_to(first)
+        elif first:
             file.seek(first)
         while left > 0:
             block = file.read(int(min(left, _BLOCK_SAMPLES // file.channels)), dtype="float32", always_2d=True)
             if not len(block):
                 return
             left -= len(block)
-            yield block.mean(axis=1) if channel is None and file.channels > 1 else block[:, channel or 0]
+            yield block[:, chosen].mean(axis=1) if len(chosen) > 1 else block[:, chosen[0]]
     except RuntimeError as error:
         raise AudioError(f"{name} is damaged or cut short ({_reason(error)}). Copy it again.") from error
 

@@ -51,6 +51,10 @@ class Tokenizer:
     def piece(self, token: int) -> str:
         return self._processor.id_to_piece(int(token))
 
+    def is_byte(self, token: int) -> bool:
+        """Whether it is one of the pieces, such as <0xE4>, that spell the characters which have none of their own."""
+        return self._processor.is_byte(int(token))
+
     def tokens_txt(self) -> str:
         """The contents of icefall's `tokens.txt`: a piece and its id on each line."""
         return "".join(f"{self.piece(token)} {token}\n" for token in range(self.vocab_size))

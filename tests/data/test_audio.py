@@ -1,4 +1,6 @@
+import shutil
 import struct
+import subprocess
 from fractions import Fraction
 
 import numpy as np
@@ -83,6 +85,37 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, contents, cause):
         (tmp_path / "a.wav").write_bytes(contents)
     with pytest.raises(AudioError, match=rf"a\.wav .*{cause}"):
         read_audio(tmp_path / "a.wav")
+
+
+def test_a_part_of_a_file_that_cannot_be_sought_in(tmp_path):
+    path = write_audio(tmp_path / "a.wav", rate=8000, subtype="GSM610")
+    np.testing.assert_allclose(read_audio(path, 0.5, 0.5)[400:-400], read_audio(path)[8400:15600], atol=1e-3)
+
+
+def test_some_of_the_channels(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.tile([0.125, 0.25, 0.75], (99, 1)), 16000)
+    assert [read_audio(tmp_path / "a.wav", channel=one)[0] for one in (1, [1, 2], None)] == [0.25, 0.5, 0.375]
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+@pytest.mark.parametrize("start", [0, 0.5, 2.25])
+def test_m4a_with_a_start_and_a_channel(tmp_path, start):
+    sweep = np.sin(2 * np.pi * 100 * (np.arange(4 * 44100) / 44100) ** 2) / 2
+    soundfile.write(tmp_path / "a.wav", np.stack([sine(44100, 4), sweep], axis=1), 44100)
+    subprocess.run(["ffmpeg", "-loglevel", "error", "-i", tmp_path / "a.wav", tmp_path / "a.m4a"], check=True)
+    coded, original = (read_audio(tmp_path / name, start, 1, channel=1) for name in ("a.m4a", "a.wav"))
+    assert np.abs(coded - original).mean() < 0.01
+    assert len(read_audio(tmp_path / "a.m4a", start=9)) == 0
+    (tmp_path / "a.m4a").write_bytes(b"x" * 99)
+    with pytest.raises(AudioError, match="cannot be read as audio"):
+        read_audio(tmp_path / "a.m4a")
+
+
+def test_m4a_without_ffmpeg_names_the_program(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "a.m4a").write_bytes(b"x")
+    with pytest.raises(AudioError, match="needs ffmpeg"):
+        read_audio(tmp_path / "a.m4a")
 
 
 def test_changing_the_speed_changes_length_and_pitch():

@@ -5,7 +5,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from icefall_stable.data.preparation.vocabulary import even_sample, train_tokenizer
-from icefall_stable.data.text import LANGUAGES, normalize_text
+from icefall_stable.data.text import (
+    LANGUAGES,
+    check_language,
+    display_width,
+    join_words,
+    normalize_text,
+    split_words,
+    uncased,
+    uncertain_parts,
+    written_without_spaces,
+)
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
 
@@ -53,6 +63,62 @@ def test_english(written, spoken):
     assert normalize_text(written, "en") == spoken
 
 
+@pytest.mark.parametrize(
+    ("language", "written", "spoken", "uncertain"),
+    [
+        ("en", "[this is a simple beep tone]", "", ["[this is a simple beep tone]"]),
+        ("en", "<beep ascending> Hello [noise]", "HELLO", ["<beep ascending>"]),
+        ("en", "so [inaudible] then", "SO THEN", ["[inaudible]"]),
+        ("en", "(2 seconds of silence)", "TWO SECONDS OF SILENCE", ["(2 seconds of silence)"]),
+        ("en", "Press * to pause, or #.", "PRESS STAR TO PAUSE OR POUND", ["*", "#"]),
+        ("en", "extension 1234", "EXTENSION ONE TWO THREE FOUR", ["extension 1234"]),
+        ("en", "See www.example.org.", "SEE WWW DOT EXAMPLE DOT ORG", ["www.example.org"]),
+        ("en", "1250 sheep, 3/4 white", "TWELVE FIFTY SHEEP THREE FOUR WHITE", ["1250", "3/4", "/"]),
+        (
+            "en",
+            "In 1984 it cost $1,200.It rose.",
+            "IN NINETEEN EIGHTY FOUR IT COST ONE THOUSAND TWO HUNDRED DOLLARS IT ROSE",
+            [],
+        ),
+        ("de", "an info@firma.de", "an info at firma punkt de", ["info@firma.de"]),
+        ("ru", "«Ещё 25 ЁЖИКОВ», — сказал он.", "ещё двадцать пять ёжиков сказал он", []),
+        ("ar", "مَرْحَبًا، عـــندي ٣ كتب؟", "مَرْحَبًا عندي ثلاثة كتب", []),
+        ("hi", "नमस्ते, दुनिया।", "नमस्ते दुनिया", []),
+        ("zh", "你好， 世界！ 我有 3 个ＡＢ。[噪音]", "你好世界我有3个ab", ["[噪音]", "3"]),
+        ("ja", "コーヒーを3杯、ください。", "コーヒーを三杯ください", []),
+        ("th", "น้ำ ทำงาน", "น้ำ ทำงาน", []),
+        ("tr", "ISPARTA İli", "ısparta ili", []),
+        ("el", "Η ΟΔΟΣ", "η οδος", []),
+        ("fa", "می\u200cروم", "می\u200cروم", []),
+        ("fr", "L’été : 3,5 %", "l'été trois virgule cinq", ["3,5", "%"]),
+        ("deu", "Größe 3", "größe drei", []),
+        ("en+cased", "“Well” — it's 21, Mr. O’Neil-Ray ([noise])!", "Well it's twenty-one, Mr. O'Neil-Ray!", []),
+        ("de+cased", "Es waren 12. Dann z. B. 5 %.", "Es waren zwölf. Dann zum Beispiel fünf Prozent.", []),
+        ("es+cased", "¿ Son 2 ?", "¿Son dos?", []),
+        ("zh+cased", "你好， “世界”！", "你好，世界！", []),
+    ],
+)
+def test_any_language_and_what_has_to_be_guessed(language, written, spoken, uncertain):
+    assert (normalize_text(written, language), uncertain_parts(written, language)) == (spoken, uncertain)
+    assert normalize_text(spoken, uncased(language)) == normalize_text(written, uncased(language))
+
+
+def test_language_codes():
+    assert [check_language(code) for code in ("ger", "pt_br", "EN+cased", "cmn")] == ["de", "pt-BR", "en+cased", "zh"]
+    with pytest.raises(UserError, match="ISO 639 code"):
+        check_language("english")
+
+
+def test_scripts_without_spaces():
+    assert split_words("我用iPhone，好。 so") == ["我", "用", "iPhone，", "好。", "so"]
+    assert split_words("น้ำ") == ["น้", "ำ"] and join_words(["你", "好", "so", "so"]) == "你好 so so"
+    assert [written_without_spaces(text) for text in ("我用 iPhone", "a 好 word", "한국어 문장", "")] == [
+        True,
+        *[False] * 3,
+    ]
+    assert display_width("好 e\u0301") == 4
+
+
 def test_no_language_keeps_the_words_as_written():
     assert normalize_text("  Gro\u0308ße,\t3 \x1b[32mx\x1b[0m\n", "none") == "Größe, 3 x"
 
@@ -63,7 +129,7 @@ def test_no_language_keeps_the_words_as_written():
         st.integers(0, 0x33FF).map(chr) | st.sampled_from([*"0123456789.,:-'%€ ß", "km", "z.", "B.", "Uhr", "Mr"]),
         max_size=20,
     ),
-    st.sampled_from(LANGUAGES),
+    st.sampled_from([*LANGUAGES, "ru", "tr", "en+cased"]),
 )
 def test_normalising_twice_changes_nothing(parts, language):
     once = normalize_text("".join(parts), language)

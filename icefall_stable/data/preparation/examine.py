@@ -1,6 +1,7 @@
 """Reading one utterance's speech, and the checks that need nothing but that utterance."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -93,7 +94,9 @@ def _read_samples(found: Examination, path: str) -> np.ndarray:
             found.file_rate, found.file_channels = file.samplerate, file.channels
             seconds = len(samples) / file.samplerate
             reached_end = len(samples) < round(wanted * file.samplerate) and len(samples) > 0
-            found.file_seconds = utterance.start + seconds if reached_end else file.frames / file.samplerate
+            found.file_seconds = utterance.start + seconds
+            if not reached_end and math.isfinite(file.frames):
+                found.file_seconds = file.frames / file.samplerate
         is_whole_file = utterance.duration is None and utterance.start == 0
         cut_short = is_whole_file and is_cut_short(Path(path), seconds, DURATION_TOLERANCE)
     except (AudioError, OSError) as error:

@@ -1,1 +1,1 @@
-"""Numbers, symbols and abbreviations as they are spoken. Each language has `spell_out(text)` and a table `WORDS`."""
+"""Numbers, symbols and abbreviations as they are spoken. `UNCERTAIN` matches what has several readings."""

@@ -7,9 +7,21 @@ from num2words import num2words
 from icefall_stable.data.spoken.numbers import Rule, apply_rules, cardinal, digit_by_digit, table_rule
 
 WORDS = {"MR": "MISTER", "MRS": "MISSUS", "ETC": "ET CETERA", "VS": "VERSUS"}
+DOT = "dot"
+
+_YEAR_CONTEXT = "in|since|by|until|from|to|of|year|january|february|march|april|may|june|july|august"
+_CODE_CONTEXT = r"extension|ext\.|pin|code|zip|password|passcode|mailbox|dial|press"
+_NOT_AFTER_YEAR_CONTEXT = "".join(rf"(?<!\b{word} )" for word in _YEAR_CONTEXT.split("|")) + "(?<![mo]ber )"
+# Keys, codes, dates, ranges, and long numbers that are neither amounts nor plainly years.
+UNCERTAIN = re.compile(
+    rf"[*#]|\b(?:{_CODE_CONTEXT}|room|flight|number) \d{{2,}}|\d+(?:[/–-]\d+)+|\d+(?:\.\d+){{2,}}"
+    rf"|(?<![\d.,:$£€])(?:0\d+(?![\d:])|\d{{5,}}|(?!1[1-9]|20)\d{{4}}|{_NOT_AFTER_YEAR_CONTEXT}\d{{4}}(?!'?s))",
+    re.IGNORECASE,
+)
 
 _SIGNS = {"½": " one half ", "¼": " one quarter ", "¾": " three quarters ", "²": " squared ", "³": " cubed "}
 _SYMBOLS = {"%": "percent", "&": "and", "+": "plus", "=": "equals", "@": "at", "°": "degrees"}
+_KEYS = {"*": "star", "#": "pound"}
 _CURRENCIES = {"$": "dollar", "£": "pound", "€": "euro"}
 _NUMBER = r"(?P<whole>\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.(?P<fraction>\d+))?"
 
@@ -49,6 +61,13 @@ def _year(match: re.Match[str]) -> str:
 _RULES: list[Rule] = [
     (re.compile(r"\bDr\.(?= [A-Z])"), lambda _: "doctor"),
     (re.compile(r"(?<!\S)[-−](?=\d)"), lambda _: "minus"),
+    (
+        re.compile(rf"\b({_CODE_CONTEXT}) (\d{{3,}})(?![.,]?\d)", re.IGNORECASE),
+        lambda match: f"{match[1]} {digit_by_digit(match[2], 'en')}",
+    ),
+    (re.compile(r"(?<!\S)#(?=\d)"), lambda _: "number"),
+    # The keys of a telephone. Beside a letter, or between numbers, these signs mean something else.
+    (re.compile(r"(?<![\w*#])(?<![\d*] )[*#](?![^\W\d]|[*#]| \*)"), lambda match: _KEYS[match[0]]),
     (re.compile(rf"(?P<currency>[$£€]) ?{_NUMBER}(?P<scale> (?:thousand|[mb]illion|trillion)\b)?"), _amount),
     (re.compile(r"\b([01]?\d|2[0-3]):([0-5]\d)(?!\d)"), _time),
     (

@@ -20,28 +20,34 @@ WORDS = {
     "usw": "und so weiter",
     "vgl": "vergleiche",
 }
+DOT = "punkt"
+# Codes, fractions, and long numbers that are neither amounts nor plainly years.
+UNCERTAIN = re.compile(
+    r"\d+(?:/\d+)+|(?<![\d.,:])(?:0\d+(?![\d.:])|\d{5,})|(?i:durchwahl|nummer|nr\.|pin|tel\.|zimmer) \d{3,}"
+    r"|(?<![\d.,])1[1-7]\d\d(?!\d)"
+)
 
 _ABBREVIATIONS = {
-    **{"z.b.": "zum beispiel", "d.h.": "das heißt", "u.a.": "unter anderem", "z.t.": "zum teil"},
-    **{"u.u.": "unter umständen", "v.a.": "vor allem", "o.ä.": "oder ähnliches", "u.ä.": "und ähnliches"},
-    **{"i.d.r.": "in der regel", "v.chr.": "vor christus", "n.chr.": "nach christus", "u.s.w.": "und so weiter"},
-    **{"abs.": "absatz", "bspw.": "beispielsweise", "bzgl.": "bezüglich", "ca.": "circa", "dr.": "doktor"},
-    **{"inkl.": "inklusive", "jh.": "jahrhundert", "mio.": "Millionen", "mrd.": "Milliarden", "nr.": "nummer"},
-    **{"prof.": "professor", "st.": "sankt", "std.": "Stunden", "str.": "straße", "tel.": "telefon"},
+    **{"z.b.": "zum Beispiel", "d.h.": "das heißt", "u.a.": "unter anderem", "z.t.": "zum Teil"},
+    **{"u.u.": "unter Umständen", "v.a.": "vor allem", "o.ä.": "oder ähnliches", "u.ä.": "und ähnliches"},
+    **{"i.d.r.": "in der Regel", "v.chr.": "vor Christus", "n.chr.": "nach Christus", "u.s.w.": "und so weiter"},
+    **{"abs.": "Absatz", "bspw.": "beispielsweise", "bzgl.": "bezüglich", "ca.": "circa", "dr.": "Doktor"},
+    **{"inkl.": "inklusive", "jh.": "Jahrhundert", "mio.": "Millionen", "mrd.": "Milliarden", "nr.": "Nummer"},
+    **{"prof.": "Professor", "st.": "Sankt", "std.": "Stunden", "str.": "Straße", "tel.": "Telefon"},
     **{"zzgl.": "zuzüglich"},
 }
 _UNITS = {
-    **{"%": "prozent", "‰": "promille", "€": "euro", "EUR": "euro", "Euro": "euro", "$": "dollar", "£": "pfund"},
-    **{"°C": "grad celsius", "°": "grad", "km/h": "kilometer pro stunde", "km": "kilometer", "m": "meter"},
-    **{"cm": "zentimeter", "mm": "millimeter", "kg": "kilogramm", "g": "gramm", "mg": "milligramm", "l": "liter"},
-    **{"ml": "milliliter", "ha": "hektar", "kW": "kilowatt", "kWh": "kilowattstunden"},
+    **{"%": "Prozent", "‰": "Promille", "€": "Euro", "EUR": "Euro", "Euro": "Euro", "$": "Dollar", "£": "Pfund"},
+    **{"°C": "Grad Celsius", "°": "Grad", "km/h": "Kilometer pro Stunde", "km": "Kilometer", "m": "Meter"},
+    **{"cm": "Zentimeter", "mm": "Millimeter", "kg": "Kilogramm", "g": "Gramm", "mg": "Milligramm", "l": "Liter"},
+    **{"ml": "Milliliter", "ha": "Hektar", "kW": "Kilowatt", "kWh": "Kilowattstunden"},
 }
 _SIGNS = {
     **{"km²": " Quadratkilometer ", "m²": " Quadratmeter ", "m³": " Kubikmeter ", "²": " hoch zwei "},
     **{"³": " hoch drei ", "½": " einhalb ", "¼": " ein viertel ", "¾": " drei viertel "},
 }
 _SYMBOLS = {
-    **{"%": "prozent", "€": "euro", "$": "dollar", "°": "grad", "§": "paragraf"},
+    **{"%": "Prozent", "€": "Euro", "$": "Dollar", "°": "Grad", "§": "Paragraf"},
     **{"&": "und", "+": "plus", "=": "gleich", "@": "at"},
 }
 
@@ -84,7 +90,7 @@ def _ordinal(match: re.Match[str]) -> str:
     following = match["next"] or ""
     if _ending(match) is not None or following[:1].islower() or following.lower() in _AFTER_ORDINALS:
         return _ordinal_word(match[1], match)
-    return cardinal(match[1], "de")
+    return cardinal(match[1], "de") + "."
 
 
 def _date(match: re.Match[str]) -> str:
@@ -93,7 +99,7 @@ def _date(match: re.Match[str]) -> str:
 
 def _time(match: re.Match[str]) -> str:
     hour, minutes = int(match[1]), int(match[2])
-    return f"{'ein' if hour == 1 else cardinal(str(hour), 'de')} uhr {cardinal(str(minutes), 'de') if minutes else ''}"
+    return f"{'ein' if hour == 1 else cardinal(str(hour), 'de')} Uhr {cardinal(str(minutes), 'de') if minutes else ''}"
 
 
 def _number(match: re.Match[str]) -> str:
@@ -104,7 +110,7 @@ def _number(match: re.Match[str]) -> str:
 def _quantity(match: re.Match[str]) -> str:
     unit = _UNITS[match["unit"]]
     whole = "ein" if match["whole"] == "1" else cardinal(re.sub(r"[. ]", "", match["whole"]), "de")
-    if unit in ("euro", "dollar") and len(match["fraction"] or "") == 2:
+    if unit in ("Euro", "Dollar") and len(match["fraction"] or "") == 2:
         cents = int(match["fraction"])
         return f"{whole} {unit} {cardinal(str(cents), 'de') if cents else ''}"
     return f"{_number(match) if match['fraction'] else whole} {unit}"
@@ -128,7 +134,7 @@ def _with_suffix(match: re.Match[str]) -> str:
 _RULES: list[Rule] = [
     (
         re.compile(r"(?<![\d.,])1 ?(Mio|Mrd)\b\.?"),
-        lambda match: "eine million" if match[1] == "Mio" else "eine milliarde",
+        lambda match: "eine Million" if match[1] == "Mio" else "eine Milliarde",
     ),
     (
         re.compile(
