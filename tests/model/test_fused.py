@@ -2,17 +2,24 @@
 
 import math
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import pytest
 import torch
 
 from icefall_stable.model import fast_paths as switch
+from icefall_stable.model.conformer.family import ConformerConfig
+from icefall_stable.model.conformer.fused import applies
 from icefall_stable.model.conformer.layers import ActivationBalancer, Dropout
 from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.native import library
-from tests.model.models import make_batch, make_model
+from tests.model.models import SIZES, make_batch, make_model
+from tests.native import require_native
 
-pytestmark = pytest.mark.skipif(library.load_library("model") is None, reason="the native library is not built")
+
+@pytest.fixture(autouse=True)
+def built():
+    require_native("model")
 
 
 @pytest.fixture(params=["generic", "avx2", "avx512"])
@@ -158,3 +165,13 @@ def test_dropout_masks_are_unbiased_and_independent(every_level):
         assert product.mean().abs() < 4.5 / math.sqrt(a.numel())
     assert a.mean(0).std() == pytest.approx(1000**-0.5, rel=0.15)
     assert dropout(torch.full((4, 50), math.nan)).isnan().all()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_setting_that_the_fast_path_does_not_know_makes_it_decline(causal):
+    @dataclass(frozen=True)
+    class LaterConfig(ConformerConfig):
+        causal: bool = False
+
+    encoder = LaterConfig(**SIZES, causal=causal).build_encoder()
+    assert applies(encoder, torch.zeros(1, 7, 80), torch.tensor([1]), 1) is not causal

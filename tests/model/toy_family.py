@@ -1,4 +1,4 @@
-"""A whole family of models, defined outside the package: a GRU over magnitude spectra."""
+"""A whole family of models, defined outside the package: one convolution over magnitude spectra."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class ToyEncoder(Encoder):
 
     def __init__(self, width):
         super().__init__()
-        self.output_dim, self.gru = width, nn.GRU(Spectrum.dim, width, batch_first=True)
+        self.output_dim, self.conv = width, nn.Conv1d(Spectrum.dim, width, 5, stride=2, padding=2)
         self.register_buffer("order", torch.arange(Spectrum.dim))  # an integer buffer, which has no average
 
     def output_frames(self, feature_frames):
@@ -33,7 +33,7 @@ class ToyEncoder(Encoder):
 
     def forward(self, features, lengths):
         x = features.masked_fill(padding_mask(lengths, features.size(1))[..., None], 0)
-        return self.gru(x[:, ::2, self.order])[0], self.output_frames(lengths)
+        return self.conv(x[:, :, self.order].mT).mT.relu(), self.output_frames(lengths)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
-import copy
 import math
 
 import pytest
 import torch
 
 from icefall_stable.optim import Eden, Eve, eve
+from tests.native import require_native
 
 SHAPES = [(), (), (1,), (2,), (37,), (37,), (19, 33), (19, 33), (4, 3, 5)]
 
@@ -13,8 +13,8 @@ SHAPES = [(), (), (1,), (2,), (37,), (37,), (19, 33), (19, 33), (4, 3, 5)]
 def either_path(request, monkeypatch):
     if request.param == "tensor code":
         monkeypatch.setattr(eve, "load_library", lambda part: None)
-    elif eve.load_library("optim") is None:
-        pytest.skip("the native library is not built")
+    else:
+        require_native("optim")
 
 
 def make_params():
@@ -79,17 +79,17 @@ def test_the_clamp_does_not_hide_nan():
     assert all(param.isnan().all() for param in params)
 
 
-def test_icefalls_state_resumes_exactly_and_keeps_our_clamp():
+def test_a_state_in_icefalls_layout_gives_the_formulas_next_step_and_keeps_our_clamp():
+    """The state is written out as icefall's Eve stores it: integer steps, and no clamp in the group."""
     params = make_params()
-    optimizer = Eve(params, scalar_max=0.01)
-    step_with(optimizer, 1.0)
-    state, copies = copy.deepcopy(optimizer.state_dict()), copy.deepcopy(params)
-    del state["param_groups"][0]["scalar_min"], state["param_groups"][0]["scalar_max"]
-    resumed = Eve(copies, lr=0.5, scalar_max=0.01)
-    resumed.load_state_dict(state)
-    for each in (optimizer, resumed):
-        step_with(each, -3.0)
-    assert all(map(torch.equal, params, copies))
+    moments = [(torch.randn_like(param), torch.rand_like(param) + 0.1) for param in params]
+    group = {"lr": 0.02, "betas": (0.9, 0.98), "eps": 1e-8, "weight_decay": 0.01, "target_rms": 0.1, "initial_lr": 0.03}
+    state = {n: {"step": 7, "exp_avg": m.clone(), "exp_avg_sq": v.clone()} for n, (m, v) in enumerate(moments)}
+    expected = [reference_step(p.detach(), -3.0, (7, *pair), 0.02)[0] for p, pair in zip(params, moments, strict=True)]
+    optimizer = Eve(params, lr=0.5, scalar_min=-0.05, scalar_max=0.05)
+    optimizer.load_state_dict({"state": state, "param_groups": [{**group, "params": list(state)}]})
+    step_with(optimizer, -3.0)
+    torch.testing.assert_close([param.detach() for param in params], expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("options", [{"lr": -1}, {"lr": math.nan}, {"betas": (0.9, 1.0)}, {"scalar_min": 3.0}])
