@@ -4,14 +4,17 @@ torch's DataLoader and ProcessPoolExecutor give up when one worker dies, and sto
 ignore it: a scheduler sends it to every process, and the trainer still needs them while it finishes a step and saves.
 """
 
+import faulthandler
 import logging
+import math
 import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from itertools import cycle
 from multiprocessing.connection import Connection
@@ -25,7 +28,12 @@ Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
+# Ctrl-C, a closed terminal, and what schedulers send at a job's limit or to warn of it.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
 _RESULTS_AHEAD_PER_WORKER = 4
+_SECONDS_PER_WAIT = 0.25
+_CALLS_SHOWN = 8
 
 
 def usable_cores() -> int:
@@ -33,9 +41,12 @@ def usable_cores() -> int:
 
 
 def parallel_map(
-    function: Callable[[Task], Result], tasks: Iterable[Task], num_workers: int
+    function: Callable[[Task], Result], tasks: Iterable[Task], num_workers: int, timeout: float = math.inf
 ) -> Generator[Result, None, None]:
-    """`map(function, tasks)`, reading only a little ahead. If a worker dies, this process does its tasks."""
+    """`map(function, tasks)`, reading only a little ahead.
+
+    If a worker dies, or keeps the caller waiting for `timeout` seconds, it is replaced and this process does its tasks.
+    """
     if num_workers == 0 or multiprocessing.current_process().daemon:
         yield from map(function, tasks)
         return
@@ -44,7 +55,7 @@ def parallel_map(
     with ExitStack() as started:
         for task, slot in zip(tasks, cycle(range(num_workers))):
             if slot not in workers or workers[slot].lost:
-                workers[slot] = _Worker(function)
+                workers[slot] = _Worker(function, timeout)
                 started.callback(workers[slot].close)
             pending.append(workers[slot].submit(task))
             if len(pending) >= _RESULTS_AHEAD_PER_WORKER * num_workers:
@@ -56,13 +67,15 @@ def parallel_map(
 class _Worker:
     """A process, and a thread that sends it tasks and reads its results while the caller computes."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Any], Any], timeout: float) -> None:
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self._function, self._thread, self.lost = function, ThreadPoolExecutor(1), False
+        self._function, self._timeout, self._thread, self.lost = function, timeout, ThreadPoolExecutor(1), False
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(function, theirs, self._pipe), daemon=True)
+        self._stacks, their_stacks = context.Pipe(duplex=False)
+        self._process = context.Process(target=_work, args=(function, theirs, their_stacks, self._pipe), daemon=True)
         self._process.start()
         theirs.close()
+        their_stacks.close()
         # At exit, multiprocessing would send SIGTERM and then wait for ever; this runs first.
         self._kill = Finalize(self, self._process.kill, exitpriority=10)
 
@@ -73,7 +86,7 @@ class _Worker:
 
     def close(self) -> None:
         self._kill()
-        self._process.join()
+        self._process.join(timeout=1)  # one that is blocked in the kernel may not die
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _ask(self, task: Any) -> tuple[Any, Exception | None]:
@@ -81,21 +94,40 @@ class _Worker:
         return self._pipe.recv()
 
     def _result(self, task: Any, answer: Future[tuple[Any, Exception | None]]) -> Any:
-        try:
-            result, error = answer.result()
-        except (EOFError, OSError):
-            if not self.lost:
-                logger.warning("A worker process died, perhaps for lack of memory. Its work is done again.")
-            self.lost = True
+        waited = 0.0  # counted, not read from a clock, which would run on while the whole job is suspended
+        while not self.lost and not wait([answer], _SECONDS_PER_WAIT).done:
+            if (waited := waited + _SECONDS_PER_WAIT) >= self._timeout:
+                self._give_up("stalled-worker", f"has stalled for {self._timeout:g} s {self._place()}")
+        if not self.lost and isinstance(answer.exception(), EOFError | OSError):
+            self._give_up("lost-worker", "died, perhaps for lack of memory")
+        if self.lost and (not answer.done() or answer.exception()):
             return self._function(task)
+        result, error = answer.result()
         if error is not None:
             raise error
         return result
 
+    def _give_up(self, kind: str, what: str) -> None:
+        """A training run turns a log record that has an `incident` into one."""
+        self.lost = True
+        self._kill()
+        detail = f"A worker process {what} (process {self._process.pid})"
+        logger.warning("%s. Its work is done again; nothing is lost.", detail, extra={"incident": (kind, detail)})
 
-def _work(function: Callable[[Any], Any], pipe: Connection, parents_end: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    def _place(self) -> str:
+        with suppress(ProcessLookupError):
+            os.kill(self._process.pid, signal.SIGQUIT)
+        if not self._stacks.poll(2 * _SECONDS_PER_WAIT):
+            return "and gives no stack, so it is stopped or blocked in the kernel"
+        time.sleep(0.05)  # the stack is written in many pieces
+        calls = os.read(self._stacks.fileno(), 2**16).decode(errors="replace").splitlines()[1:]
+        return "at " + " < ".join(call.strip() for call in calls[:_CALLS_SHOWN])
+
+
+def _work(function: Callable[[Any], Any], pipe: Connection, stacks: Connection, parents_end: Connection) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    faulthandler.register(signal.SIGQUIT, stacks.fileno(), all_threads=False)
     torch.set_num_threads(1)
     parents_end.close()  # so that the parent's death ends the loop
     with suppress(EOFError, OSError):
