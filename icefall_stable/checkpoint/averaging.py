@@ -158,11 +158,14 @@ def _averaged_steps(contents: Mapping[str, Any]) -> int:
 def _mean_over_steps(start_path: Path, end: Mapping[str, Any]) -> Weights | None:
     """(n2 * A2 - n1 * A1) / (n2 - n1), or None if the two running averages have no steps between them."""
     start = read_checkpoint(start_path)
-    before, after = _averaged_steps(start), _averaged_steps(end)
+    before, averaged = _averaged_steps(start), _averaged_steps(end)
+    # Stopping a run leaves its average as it is, so the saved weights stand for the steps since the last update.
+    after = end["batch_idx_train"] if "position" in end and "in_doubt" not in end else averaged
     if start.get("model_avg") is None or after <= before:
         return None
     earlier = _comparable_weights(start_path, start, "model_avg", end), -before / (after - before)
-    return _weighted_sum(model_weights(end, "model_avg"), after / (after - before), [earlier])
+    rest = [(model_weights(end), (after - averaged) / (after - before))] if after > averaged else []
+    return _weighted_sum(model_weights(end, "model_avg"), averaged / (after - before), [earlier, *rest])
 
 
 def _mean_over_files(paths: Sequence[Path], newest: Mapping[str, Any]) -> Weights:
