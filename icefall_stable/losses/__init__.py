@@ -12,12 +12,13 @@ from icefall_stable.losses.fused import fused_pruned_loss
 from icefall_stable.losses.patch import patch_k2, unpatch_k2
 from icefall_stable.losses.pruned import (
     do_rnnt_pruning,
+    get_hat_logprobs_pruned,
     get_rnnt_logprobs_joint,
     get_rnnt_logprobs_pruned,
     rnnt_loss,
     rnnt_loss_pruned,
 )
-from icefall_stable.losses.recursion import mutual_information_recursion
+from icefall_stable.losses.recursion import joint_mutual_information_recursion, mutual_information_recursion
 from icefall_stable.losses.simple import (
     get_rnnt_logprobs,
     get_rnnt_logprobs_smoothed,
@@ -33,12 +34,14 @@ __all__ = [
     "ctc_loss",
     "do_rnnt_pruning",
     "fused_pruned_loss",
+    "get_hat_logprobs_pruned",
     "get_rnnt_logprobs",
     "get_rnnt_logprobs_joint",
     "get_rnnt_logprobs_pruned",
     "get_rnnt_logprobs_smoothed",
     "get_rnnt_prune_ranges",
     "get_rnnt_prune_ranges_deprecated",
+    "joint_mutual_information_recursion",
     "mutual_information_recursion",
     "patch_k2",
     "prune_ranges",

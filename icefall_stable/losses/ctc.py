@@ -10,10 +10,11 @@ from torch.autograd.function import once_differentiable
 
 from icefall_stable.losses.backends import kernels_for
 from icefall_stable.losses.inputs import (
+    HOST,
     as_floats,
-    as_indices,
     check_integer,
     check_shape,
+    move_together,
     reduce_losses,
     to_device,
     without_autocast,
@@ -55,6 +56,8 @@ def ctc_loss(
         targets: (B, S) with any padding, or all the transcripts end to end. They must not contain `blank`.
         reduction: "none", "sum", or "mean", which first divides each loss by its target length.
         zero_infinity: count an utterance with no alignment as 0 and not as infinite. Its gradient is 0 either way.
+
+    With `targets` and the lengths on the host, the loss never waits for a GPU.
     """
     if isinstance(log_probs, Tensor) and log_probs.ndim == 2:
         loss = ctc_loss(log_probs[:, None], targets, input_lengths, target_lengths, blank, reduction, zero_infinity)
@@ -64,8 +67,9 @@ def ctc_loss(
     blank = check_integer("blank", blank, 0, V - 1)
     frames = _read_lengths("input_lengths", input_lengths, B, T)
     tokens = _read_lengths("target_lengths", target_lengths, B, math.inf)
-    boundary = to_device([[0, 0, *sizes] for sizes in zip(tokens, frames, strict=True)], log_probs.device).view(B, 4)
+    boundary = to_device([[0, 0, *sizes] for sizes in zip(tokens, frames, strict=True)], HOST).view(B, 4)
     labels = _state_labels(targets, tokens, boundary[:, 2], blank, V)
+    boundary, labels = move_together(log_probs.device, boundary=boundary, labels=labels)
 
     emissions = log_probs.gather(2, labels[:, None].expand(B, T, -1))
     # A NaN at a token that the transcript does not use must not go unnoticed.
@@ -78,22 +82,22 @@ def ctc_loss(
 
 
 def _read_lengths(name: str, lengths: Lengths, count: int, most: float) -> list[int]:
-    values = torch.as_tensor(lengths).flatten().tolist()
+    values = torch.as_tensor(lengths, device=HOST).flatten().tolist()
     if len(values) != count:
         raise ValueError(f"{name} must have one length for each of the {count} utterances, not {len(values)}")
     return [check_integer(f"{name}[{b}]", value, 0, most) for b, value in enumerate(values)]
 
 
 def _state_labels(targets: Tensor, host_lengths: list[int], lengths: Tensor, blank: int, vocab_size: int) -> Tensor:
-    """(B, 2 S + 1): blank, token, blank, ..., blank, with blank for padding too."""
+    """(B, 2 S + 1), on the host: blank, token, blank, ..., blank, with blank for padding too."""
     B, S = len(host_lengths), max(host_lengths, default=0)
     flat = isinstance(targets, Tensor) and targets.ndim == 1
     if flat and len(targets) != sum(host_lengths):
         raise ValueError(f"targets has {len(targets)} tokens, but target_lengths add up to {sum(host_lengths)}")
     if not flat and check_shape("targets", targets, B=B, S=None)[1] < S:
         raise ValueError(f"target_lengths go up to {S}, but targets has only {targets.shape[1]} columns")
-    targets = as_indices("targets", targets, lengths.device)
-    positions = torch.arange(S, device=lengths.device)
+    (targets,) = move_together(HOST, targets=targets)
+    positions = torch.arange(S, device=HOST)
     if flat:
         targets = take(targets, 0, ((lengths.cumsum(0) - lengths)[:, None] + positions).flatten(), blank).view(B, S)
     targets, real = targets[:, :S], positions < lengths[:, None]

@@ -1,14 +1,16 @@
 """The joiner, its softmax and the pruned loss in one pass, over real nodes only and a few thousand at a time.
 
-A node's gradient needs its utterance's whole recursion, so a few utterances at a time go through the joiner, the
-recursion and straight back through the joiner, while their logits are still at hand. That assumes that all losses will
-get the same weight. When they do not, the backward pass computes the logits again: four matrix products, not three.
+A node's gradient needs its utterance's whole recursion. On the CPU, a few utterances at a time go through the joiner,
+the recursion and straight back through the joiner, while their logits are still in the cache. That assumes that all
+losses will get the same weight. When they do not, the backward pass computes the logits again: four matrix products,
+not three. A GPU wants few launches and no look at the weights, so there the whole batch's logits wait for that pass.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -17,15 +19,17 @@ from icefall_stable.losses.inputs import (
     Lattices,
     as_floats,
     check_band,
+    check_choice,
     check_shape,
     reduce_losses,
     without_autocast,
 )
-from icefall_stable.losses.joiner import Joiner, list_nodes
-from icefall_stable.losses.kernels.layout import NEVER, Output, negligible
+from icefall_stable.losses.joiner import Joiner, join, list_nodes, prepare_output_layer
+from icefall_stable.losses.kernels.layout import ACTIVATIONS, HALF_DTYPES, NEVER, Output, negligible
 from icefall_stable.losses.recursion import constrain, negate, penalize_delay, sweep
 
 KEPT_LOGITS_BYTES = 128 << 20  # an utterance with more logits than this has them computed twice
+KEPT_GPU_LOGITS_BYTES = 512 << 20  # on a GPU, so does a batch with more than this
 
 
 def _groups(starts: list[int], most_nodes: int) -> Iterator[slice]:
@@ -53,14 +57,13 @@ def _band_recursion(
         plane.view(-1)[slots] = values
     px = penalize_delay(constrain(band[0], band[1], lattices), lattices, delay_penalty)
     total, px_grad, py_grad = sweep(px, band[1], begin, lattices, output)
-    band.zero_()
-    if output == Output.OCCUPANCY:
-        band[0, :, : px.shape[1]] -= px_grad
-        band[1] -= py_grad
-        if lattices.rnnt_type == "constrained":
-            band[1, :, 1:] -= px_grad
-    arc_grads = band.flatten(1)[:, slots]
-    return negate(total.to(band.dtype), lattices), arc_grads.masked_fill_(arc_grads > -negligible(band.dtype), 0.0)
+    if output != Output.OCCUPANCY:
+        return negate(total.to(band.dtype), lattices), band.new_empty(2, 0)
+    if lattices.rnnt_type == "constrained":
+        py_grad[:, 1:] += px_grad
+        px_grad = F.pad(px_grad, (0, 0, 0, 1))
+    occupancy = torch.stack([px_grad, py_grad]).flatten(1).index_select(1, slots)
+    return negate(total.to(band.dtype), lattices), F.threshold_(occupancy, negligible(band.dtype), 0.0).neg_()
 
 
 class _Plan(NamedTuple):
@@ -69,35 +72,40 @@ class _Plan(NamedTuple):
     delay_penalty: float
     reduction: str | None
     output: Output
-    eager: bool  # compute the gradients of the losses' sum in the forward pass
+    expects_backward: bool
+    activation: str
+    product_dtype: torch.dtype
 
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, plan: _Plan, am: Tensor, lm: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         band, lattices = plan.band, plan.lattices
+        on_gpu = lattices.kernels.runs_ahead(am.device)
         nodes = list_nodes(band, lattices)
-        joiner = Joiner(inputs, nodes, lattices)
-        gradients = joiner.zero_gradients() if plan.eager else None
+        inputs = (am, lm, *prepare_output_layer(weight, bias, plan.product_dtype, on_gpu))
+        joiner = Joiner(inputs, nodes, lattices, plan.activation)
+        gradients = joiner.zero_gradients() if plan.expects_backward and not on_gpu else None
+        most_bytes = (KEPT_GPU_LOGITS_BYTES if on_gpu else KEPT_LOGITS_BYTES) if plan.expects_backward else -1
         results = []
-        for group in _groups(nodes.starts, joiner.chunk_nodes if plan.eager else nodes.starts[-1]):
+        for group in _groups(nodes.starts, nodes.starts[-1] if gradients is None else joiner.chunk_nodes):
             part = slice(nodes.starts[group.start], nodes.starts[group.stop])
             shape = (part.stop - part.start, len(joiner.bias))
-            keep = plan.eager and shape[0] * shape[1] * joiner.bias.element_size() <= KEPT_LOGITS_BYTES
+            keep = shape[0] * shape[1] * joiner.bias.element_size() <= most_bytes
             kept_logits = joiner.buffer("kept_logits", *shape) if keep else None
             *arcs, normalizer = joiner.arcs(part, kept_logits)
-            slots = nodes.slots[part] - group.start * band.max_width * lattices.T
+            slots = nodes.slots[part] - group.start * band.max_width * lattices.T if group.start else nodes.slots[part]
             losses, arc_grads = _band_recursion(
                 arcs, slots, band.begin[group], band.max_width, lattices[group], plan.delay_penalty, plan.output
             )
             if gradients is not None:
                 joiner.add_gradients(gradients, part, arc_grads, normalizer, kept_logits)
-            results.append((losses, arc_grads.t(), normalizer))
+            results.append((losses, arc_grads, normalizer))
 
-        losses, arc_grads, normalizer = (torch.cat(pieces) for pieces in zip(*results, strict=True))
-        ctx.plan, ctx.nodes, ctx.gradients = plan, nodes, gradients
-        ctx.save_for_backward(arc_grads.t(), normalizer, *inputs)
-        return reduce_losses(losses, plan.reduction)
+        all_losses, all_arc_grads, normalizers = zip(*results, strict=True)
+        ctx.plan, ctx.nodes, ctx.gradients, ctx.vocab_size = plan, nodes, gradients, len(bias)
+        ctx.save_for_backward(join(all_arc_grads, 1), join(normalizers), kept_logits if on_gpu else None, *inputs)
+        return reduce_losses(join(all_losses), plan.reduction)
 
     @staticmethod
     @once_differentiable
@@ -106,22 +114,20 @@ class _FusedLoss(torch.autograd.Function):
         plan, nodes, B = ctx.plan, ctx.nodes, len(ctx.plan.lattices.spans)
         weights = (loss_grad / B if plan.reduction == "mean" else loss_grad).expand(B)
         gradients, ctx.gradients = ctx.gradients, None  # they are handed over, so a second pass computes its own
-        if gradients is not None and B and (plan.reduction != "none" or bool((weights == weights[0]).all())):
+        if gradients is not None and B and bool((weights == weights[0]).all()):
             return None, *(_scale(gradient, weights[0]) for gradient in gradients)
 
         del gradients
-        arc_grads, normalizer, *inputs = ctx.saved_tensors
-        joiner = Joiner(tuple(inputs), nodes, plan.lattices)
+        arc_grads, normalizer, kept_logits, *inputs = ctx.saved_tensors
+        joiner = Joiner(tuple(inputs), nodes, plan.lattices, plan.activation)
         gradients, weights = joiner.zero_gradients(), weights[nodes.utterances]
-        arc_grads = (arc_grads * weights).masked_fill(weights == 0, 0.0)
-        joiner.add_gradients(gradients, slice(0, nodes.starts[-1]), arc_grads, normalizer, None)
-        return None, *gradients
+        arc_grads = (arc_grads * weights).masked_fill_(weights == 0, 0.0)
+        joiner.add_gradients(gradients, slice(0, nodes.starts[-1]), arc_grads, normalizer, kept_logits)
+        return None, *gradients[:2], *(gradient[: ctx.vocab_size] for gradient in gradients[2:])
 
 
 def _scale(gradient: Tensor, weight: Tensor) -> Tensor:
     """In place. A weight of 0 leaves the loss out, so it gives 0 even for NaN."""
-    if gradient.device.type != "cpu":
-        return gradient.mul_(weight).masked_fill_(weight == 0, 0.0)
     return gradient if weight == 1 else gradient.zero_() if weight == 0 else gradient.mul_(weight)
 
 
@@ -142,13 +148,21 @@ def band_loss(
     delay_penalty: float,
     reduction: str | None,
     eager: bool = True,
+    activation: str = "tanh",
+    product_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The pruned loss of `check_joiner`'s inputs. Without `eager`, no gradient is computed until it is asked for."""
+    """The pruned loss of `check_joiner`'s inputs. Without `eager`, nothing is prepared for a backward pass."""
+    check_choice("activation", activation, ACTIVATIONS)
+    dtype = inputs[0].dtype
+    if product_dtype not in (None, dtype, *(HALF_DTYPES if dtype == torch.float32 else ())):
+        raise ValueError(
+            "product_dtype must be None, or torch.float16 or torch.bfloat16 if no input is float64, "
+            f"not {product_dtype!r}"
+        )
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    # Finding out whether separate losses got equal weights would mean waiting for a GPU.
-    eager = eager and needs_grad and (reduction != "none" or not lattices.kernels.runs_ahead(band.begin.device))
     output = Output.OCCUPANCY if needs_grad else Output.TOTAL
-    return _FusedLoss.apply(_Plan(band, lattices, delay_penalty, reduction, output, eager), *inputs)
+    settings = (delay_penalty, reduction, output, eager and needs_grad, activation, product_dtype or dtype)
+    return _FusedLoss.apply(_Plan(band, lattices, *settings), *inputs)
 
 
 @without_autocast
@@ -165,15 +179,23 @@ def fused_pruned_loss(
     *,
     rnnt_type: str = "regular",
     delay_penalty: float = 0.0,
+    activation: str = "tanh",
+    product_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`rnnt_loss_pruned(linear(tanh(am_pruned + lm_pruned), weight, bias), ...)`, without those large tensors.
 
-    am (B, T, J) and lm (B, S + 1, J) are the joiner's projected inputs, and weight (V, J) and bias (V,) its output
-    layer. The other arguments are `rnnt_loss_pruned`'s.
+    Args:
+        am, lm: the joiner's projected inputs, (B, T, J) and (B, S + 1, J).
+        weight, bias: its output layer, (V, J) and (V,).
+        activation: "tanh", or "relu" in its place.
+        product_dtype: torch.bfloat16 or torch.float16 runs the output layer's matrix products in that dtype, forwards
+            and backwards, for a GPU's tensor cores. Otherwise they are float32, and follow torch's TF32 setting.
+
+    The other arguments are `rnnt_loss_pruned`'s.
     """
     inputs = check_joiner(am, lm, weight, bias, symbols)
     B, T, _ = am.shape
     rest = {"boundary": boundary, "rnnt_type": rnnt_type, "blank": termination_symbol, "vocab_size": len(weight)}
     begin, lattices = check_band(ranges, (B, T, None), am.device, symbols, **rest)
     band = Band(begin, begin.new_full((B,), ranges.shape[2]), [ranges.shape[2]] * B)
-    return band_loss(inputs, band, lattices, delay_penalty, reduction)
+    return band_loss(inputs, band, lattices, delay_penalty, reduction, True, activation, product_dtype)

@@ -16,6 +16,8 @@ from icefall_stable.losses.kernels.reference import Kernels
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+HOST = torch.device("cpu")
+
 
 class Span(NamedTuple):
     """A row of `boundary`: paths run from node (s0, t0) to node (s1, t1)."""
@@ -102,12 +104,25 @@ def as_floats(**tensors: Tensor) -> list[Tensor]:
 def as_indices(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
         raise ValueError(f"{name} must have an integer dtype, not {tensor.dtype}")
-    return tensor.to(device, torch.int64, non_blocking=device.type == "cuda")
+    if device.type == "cuda" and tensor.device == HOST:  # a copy from unpinned memory may wait for the GPU
+        return tensor.long().contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device, torch.int64)
 
 
 def to_device(values: Sequence[Any], device: torch.device) -> Tensor:
     """Host integers as a tensor, without waiting for the device."""
-    return as_indices("values", torch.tensor(values, dtype=torch.int64, device="cpu"), device)
+    return as_indices("values", torch.tensor(values, dtype=torch.int64, device=HOST), device)
+
+
+def move_together(device: torch.device, **tensors: Tensor) -> list[Tensor]:
+    """Integer tensors on `device`, in one copy. That is one wait if it comes from a GPU, and none otherwise."""
+    checked = [as_indices(name, tensor, tensor.device) for name, tensor in tensors.items()]
+    away = [x for x in checked if x.device != device]
+    if not away:
+        return checked
+    joined = as_indices("tensors", torch.cat([x.flatten().to(away[0].device) for x in away]), device)
+    moved = iter(joined.split([x.numel() for x in away]))
+    return [x if x.device == device else next(moved).view(x.shape) for x in checked]
 
 
 def check_lattices(
@@ -121,42 +136,52 @@ def check_lattices(
     vocab_size: int = 1,
     ranges: Tensor | None = None,
 ) -> Lattices:
-    """Check a batch with `sizes` (B, S, T). Reading the verdict is a loss's only wait for the GPU."""
+    """Check a batch with `sizes` (B, S, T), on the host. Fetching integers from a GPU is a loss's only wait for it."""
     B, S, T = sizes
     check_choice("rnnt_type", rnnt_type, RNNT_TYPES)
     blank = check_integer("termination_symbol", blank, 0, vocab_size - 1)
-    if boundary is None:
-        boundary = to_device([0, 0, S, T], device).expand(B, 4)
-    check_shape("boundary", boundary, B=B, fields=4)
-    boundary = as_indices("boundary", boundary, device).contiguous()
-
-    tokens = boundary.new_empty(B, 0)
-    bad_tokens = bad_ranges = boundary.new_zeros(B)
+    given = {"boundary": to_device([0, 0, S, T], HOST).expand(B, 4) if boundary is None else boundary}
+    check_shape("boundary", given["boundary"], B=B, fields=4)
     if symbols is not None:
         check_shape("symbols", symbols, B=B, S=S)
-        symbols = as_indices("symbols", symbols, device)
-        emits = between(boundary[:, 0], boundary[:, 2], S)
-        bad_tokens = (emits & ((symbols < 0) | (symbols >= vocab_size))).sum(1)
-        tokens = torch.cat([symbols.masked_fill(~emits, PADDING), boundary.new_full((B, 1), PADDING)], dim=1)
-        tokens.masked_fill_(torch.arange(S + 1, device=device) == boundary[:, 2:3], NO_TOKEN)
+        given["symbols"] = symbols
     if ranges is not None:
-        consecutive = ranges[:, :, :1] + torch.arange(ranges.shape[2], device=device)
-        bad_frames = ((ranges != consecutive) | (ranges < 0) | (ranges > S)).any(2)
-        bad_ranges = (bad_frames & real_frames(boundary, T)).sum(1)
+        consecutive = ranges[:, :, :1] + torch.arange(ranges.shape[2], device=ranges.device)
+        given["bad_frames"] = ((ranges != consecutive) | (ranges < 0) | (ranges > S)).sum(2)
+    host = dict(zip(given, move_together(HOST, **given), strict=True))
 
-    verdicts = torch.cat([boundary, bad_tokens[:, None], bad_ranges[:, None]], dim=1).tolist()
-    for b, (s0, t0, s1, t1, any_bad_token, any_bad_range) in enumerate(verdicts):
-        if not (0 <= s0 <= s1 <= S and 0 <= t0 <= t1 <= T):
-            raise ValueError(
-                f"boundary[{b}] is {[s0, t0, s1, t1]}, but a row (first token, first frame, end token, end frame) "
-                f"must run forwards within the tensors' {S} tokens and {T} frames"
-            )
-        if any_bad_token:
-            raise ValueError(f"symbols[{b}] has a token outside the vocabulary, which is 0 to {vocab_size - 1}")
-        if any_bad_range:
-            raise ValueError(f"ranges[{b}] must hold consecutive positions from 0 to {S} in each frame")
-    spans = [Span(*verdict[:4]) for verdict in verdicts]
+    boundary = host["boundary"].contiguous()
+    spans = [_check_span(b, Span(*row), S, T) for b, row in enumerate(boundary.tolist())]
+    tokens = boundary.new_empty(B, 0) if symbols is None else _next_tokens(host["symbols"], boundary, vocab_size)
+    if ranges is not None:
+        bad = (host["bad_frames"] > 0) & real_frames(boundary, T)
+        _refuse("ranges", bad, f"must hold consecutive positions from 0 to {S} in each frame")
+    boundary, tokens = move_together(device, boundary=boundary, tokens=tokens)
     return Lattices(kernels_for(device), boundary, spans, S, T, rnnt_type, tokens, blank)
+
+
+def _check_span(b: int, span: Span, S: int, T: int) -> Span:
+    if not (0 <= span.s0 <= span.s1 <= S and 0 <= span.t0 <= span.t1 <= T):
+        raise ValueError(
+            f"boundary[{b}] is {list(span)}, but a row (first token, first frame, end token, end frame) "
+            f"must run forwards within the tensors' {S} tokens and {T} frames"
+        )
+    return span
+
+
+def _next_tokens(symbols: Tensor, boundary: Tensor, vocab_size: int) -> Tensor:
+    """`Lattices.tokens` (B, S + 1), from symbols (B, S)."""
+    emits = between(boundary[:, 0], boundary[:, 2], symbols.shape[1])
+    bad = emits & ((symbols < 0) | (symbols >= vocab_size))
+    _refuse("symbols", bad, f"has a token outside the vocabulary, which is 0 to {vocab_size - 1}")
+    tokens = torch.cat([symbols.masked_fill(~emits, PADDING), symbols.new_full((len(symbols), 1), PADDING)], dim=1)
+    return tokens.scatter_(1, boundary[:, 2:3], NO_TOKEN)
+
+
+def _refuse(name: str, bad: Tensor, complaint: str) -> None:
+    """Name the first utterance whose row of `bad` (B, .) has a mark."""
+    if bad.any():
+        raise ValueError(f"{name}[{int(bad.nonzero()[0, 0])}] {complaint}")
 
 
 def check_arcs(
@@ -180,10 +205,11 @@ def check_band(
     B, T, R = sizes
     if check_shape("ranges", ranges, B=B, T=T, s_range=R)[2] == 0:
         raise ValueError("ranges must hold at least one position per frame")
-    ranges = as_indices("ranges", ranges, device)
+    ranges = as_indices("ranges", ranges, ranges.device)
     S = check_shape("symbols", symbols, B=B, S=None)[1]
     lattices = check_lattices((B, S, T), device, symbols=symbols, ranges=ranges, **rest)
-    return ranges[:, :, 0].masked_fill(~real_frames(lattices.boundary, T), 0), lattices
+    begin = as_indices("ranges", ranges[:, :, 0], device)
+    return begin.masked_fill(~real_frames(lattices.boundary, T), 0), lattices
 
 
 def reduce_losses(losses: Tensor, reduction: str | None) -> Tensor:

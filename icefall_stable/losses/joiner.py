@@ -1,19 +1,21 @@
 """The real joiner at the nodes of a band, forwards and backwards, a few thousand nodes at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from icefall_stable.losses.bounds import Band
 from icefall_stable.losses.inputs import Lattices, to_device
-from icefall_stable.losses.kernels.layout import PADDING
+from icefall_stable.losses.kernels.layout import NEVER
 
 # The size of a working buffer. On the CPU it should stay in the cache; a GPU wants few, large launches.
-CHUNK_BYTES = {"cpu": 8 << 20, "other": 64 << 20}
+CHUNK_BYTES = {"cpu": 8 << 20, "other": 128 << 20}
 LEAST_CHUNK_NODES = 512  # smaller matrix products are slow
+_ROW_MULTIPLE = 8  # cuBLAS's fast kernels need rows that start at multiples of 16 bytes
 
 
 class Nodes(NamedTuple):
@@ -28,20 +30,25 @@ class Nodes(NamedTuple):
 
 
 def list_nodes(band: Band, lattices: Lattices) -> Nodes:
-    device = band.begin.device
     widths = [min(width, span.s1 + 1) for width, span in zip(band.host_widths, lattices.spans, strict=True)]
     counts = [width * (span.t1 - span.t0) for width, span in zip(widths, lattices.spans, strict=True)]
     starts = [0, *itertools.accumulate(counts)]
-    table = to_device([counts, starts[:-1], widths], device)
-    b = torch.repeat_interleave(table[0], output_size=starts[-1]) if counts else table[0]
-    index, width = torch.arange(starts[-1], device=device) - table[1][b], table[2][b]
-    frames = torch.div(index, width, rounding_mode="floor")
-    rows, frames = index - frames * width, frames + lattices.boundary[:, 1][b]
-    am_rows = b * lattices.T + frames
-    lm_rows = b * (lattices.S + 1) + band.begin.flatten()[am_rows] + rows
-    tokens = lattices.tokens.flatten()[lm_rows]
-    slots = (b * band.max_width + rows) * lattices.T + frames
-    return Nodes(starts, b, am_rows.masked_fill(tokens == PADDING, -1), lm_rows, tokens, slots)
+    table = to_device([*starts, *widths], band.begin.device).split([len(starts), len(widths)])
+    layout = (band.begin, lattices.tokens, lattices.boundary, *table, band.max_width, starts[-1])
+    return Nodes(starts, *lattices.kernels.band_nodes(*layout))
+
+
+def prepare_output_layer(weight: Tensor, bias: Tensor, dtype: torch.dtype, on_gpu: bool) -> tuple[Tensor, Tensor]:
+    """weight (V, J) and bias (V,) in the products' dtype. A GPU's vocabulary is padded with impossible tokens."""
+    weight, bias = weight.to(dtype), bias.to(dtype)
+    if on_gpu and (extra := -len(bias) % _ROW_MULTIPLE):
+        return F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=NEVER)
+    return weight, bias
+
+
+def join(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, without the copy of a single piece."""
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
 
 
 def _even_slices(start: int, stop: int, most: int) -> Iterator[slice]:
@@ -51,10 +58,14 @@ def _even_slices(start: int, stop: int, most: int) -> Iterator[slice]:
 
 
 class Joiner:
-    """logits = weight tanh(am[t] + lm[s]) + bias at chosen nodes, in reused buffers, and the gradients of all four."""
+    """logits = weight activation(am[t] + lm[s]) + bias at chosen nodes, in reused buffers, and all four gradients.
 
-    def __init__(self, inputs: tuple[Tensor, ...], nodes: Nodes, lattices: Lattices) -> None:
+    The matrix products have the dtype of weight and bias. The arcs and the gradients have that of am and lm.
+    """
+
+    def __init__(self, inputs: tuple[Tensor, ...], nodes: Nodes, lattices: Lattices, activation: str = "tanh") -> None:
         self.am, self.lm, self.weight, self.bias = inputs
+        self.activation = activation
         self.nodes, self.kernels, self.blank = nodes, lattices.kernels, lattices.blank
         self.on_cpu = not self.kernels.runs_ahead(self.am.device)
         self.node_bytes = max(self.weight.shape) * self.weight.element_size()
@@ -69,11 +80,13 @@ class Joiner:
         return self._buffers[name][:rows]
 
     def zero_gradients(self) -> list[Tensor]:
-        return [self.kernels.empty(x.shape, x).zero_() for x in (self.am, self.lm, self.weight, self.bias)]
+        return [self.kernels.empty(x.shape, self.am).zero_() for x in (self.am, self.lm, self.weight, self.bias)]
 
     def _hidden(self, am_rows: Tensor, lm_rows: Tensor) -> Tensor:
         hidden = self.buffer("hidden", len(am_rows), self.weight.shape[1])
-        self.kernels.joiner_hidden(self.am.flatten(0, 1), self.lm.flatten(0, 1), am_rows, lm_rows, hidden)
+        self.kernels.joiner_hidden(
+            self.am.flatten(0, 1), self.lm.flatten(0, 1), am_rows, lm_rows, hidden, self.activation
+        )
         return hidden
 
     def arcs(self, part: slice, kept_logits: Tensor | None) -> list[Tensor]:
@@ -88,38 +101,46 @@ class Joiner:
             torch.addmm(self.bias, hidden, self.weight.t(), out=logits)
             results.append(self.kernels.row_arcs(logits, self.nodes.tokens[chunk], self.blank))
         if not results:
-            return [self.bias.new_empty(shape) for shape in (0, 0, (0, 2))]
-        return [torch.cat(pieces) for pieces in zip(*results, strict=True)]
+            return [self.am.new_empty(shape) for shape in (0, 0, (0, 2))]
+        return [join(pieces) for pieces in zip(*results, strict=True)]
 
     def add_gradients(
         self, gradients: list[Tensor], part: slice, arc_grads: Tensor, normalizer: Tensor, kept_logits: Tensor | None
     ) -> None:
         """Take `arc_grads` (2, nodes in `part`), for token and blank, back to the inputs."""
-        am_grad, lm_grad, weight_grad, bias_grad = gradients
-        used = (arc_grads != 0).any(0)
-        # Leaving out nodes that no path uses needs their number, for which a GPU should not be kept waiting.
-        chosen = used.nonzero().squeeze(1) if self.on_cpu else torch.arange(len(used), device=used.device)
-        am_rows = self.nodes.am_rows[part].masked_fill(~used, -1)[chosen]
-        lm_rows, tokens, arc_grads = (
-            self.nodes.lm_rows[part][chosen],
-            self.nodes.tokens[part][chosen],
-            arc_grads[:, chosen],
-        )
-        for chunk in _even_slices(0, len(chosen), self.chunk_nodes):
+        am_rows, lm_rows, tokens = self.nodes.am_rows[part], self.nodes.lm_rows[part], self.nodes.tokens[part]
+        used, chosen = torch.logical_or(*arc_grads), None
+        if self.on_cpu:
+            chosen = used.nonzero().squeeze(1)
+            am_rows, lm_rows, tokens, arc_grads = am_rows[chosen], lm_rows[chosen], tokens[chosen], arc_grads[:, chosen]
+        else:  # leaving out the nodes that no path uses would mean waiting for their number
+            am_rows = am_rows.masked_fill(~used, -1)
+
+        for chunk in _even_slices(0, len(tokens), self.chunk_nodes):
             hidden = self._hidden(am_rows[chunk], lm_rows[chunk])
             logits_grad = self.buffer("logits", len(hidden), len(self.bias))
+            rows = chunk if chosen is None else chosen[chunk]
+            source: tuple[Tensor, Tensor, Tensor | None]  # logits, their normalizers, and which of their rows to read
             if kept_logits is None:
-                logits = torch.addmm(self.bias, hidden, self.weight.t(), out=logits_grad)
-                normalizers, source = normalizer[chosen[chunk]], None
+                source = torch.addmm(self.bias, hidden, self.weight.t(), out=logits_grad), normalizer[rows], None
+            elif chosen is None:
+                source = kept_logits[chunk], normalizer[chunk], None
             else:
-                logits, normalizers, source = kept_logits, normalizer, chosen[chunk]
+                source = kept_logits, normalizer, chosen[chunk]
             token_grad, blank_grad = arc_grads[:, chunk]
-            self.kernels.row_arcs_grad(
-                logits, normalizers, source, tokens[chunk], self.blank, token_grad, blank_grad, logits_grad
-            )
+            self.kernels.row_arcs_grad(*source, tokens[chunk], self.blank, token_grad, blank_grad, logits_grad)
+            self._add_from_logits(gradients, logits_grad, hidden, am_rows[chunk], lm_rows[chunk])
+
+    def _add_from_logits(
+        self, gradients: list[Tensor], logits_grad: Tensor, hidden: Tensor, am_rows: Tensor, lm_rows: Tensor
+    ) -> None:
+        am_grad, lm_grad, weight_grad, bias_grad = gradients
+        if hidden.dtype == weight_grad.dtype:
             weight_grad.addmm_(logits_grad.t(), hidden)
-            bias_grad += logits_grad.sum(0)
-            hidden_grad = torch.mm(logits_grad, self.weight, out=self.buffer("hidden_grad", *hidden.shape))
-            self.kernels.joiner_hidden_grad(
-                hidden, hidden_grad, am_rows[chunk], lm_rows[chunk], am_grad.flatten(0, 1), lm_grad.flatten(0, 1)
-            )
+        else:
+            weight_grad += logits_grad.t() @ hidden
+        bias_grad += logits_grad.sum(0, dtype=bias_grad.dtype)
+        hidden_grad = torch.mm(logits_grad, self.weight, out=self.buffer("hidden_grad", *hidden.shape))
+        self.kernels.joiner_hidden_grad(
+            hidden, hidden_grad, am_rows, lm_rows, am_grad.flatten(0, 1), lm_grad.flatten(0, 1), self.activation
+        )

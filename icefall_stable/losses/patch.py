@@ -11,7 +11,7 @@ _REPLACEMENTS = (
     *(bounds.get_rnnt_prune_ranges, bounds.get_rnnt_prune_ranges_deprecated, recursion.mutual_information_recursion),
     *(simple.get_rnnt_logprobs, simple.get_rnnt_logprobs_smoothed, simple.rnnt_loss_simple, simple.rnnt_loss_smoothed),
     *(pruned.get_rnnt_logprobs_joint, pruned.get_rnnt_logprobs_pruned, pruned.rnnt_loss, pruned.rnnt_loss_pruned),
-    pruned.do_rnnt_pruning,
+    *(pruned.do_rnnt_pruning, pruned.get_hat_logprobs_pruned, recursion.joint_mutual_information_recursion),
 )
 K2_NAMES = tuple(function.__name__ for function in _REPLACEMENTS)
 

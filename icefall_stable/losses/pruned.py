@@ -79,8 +79,9 @@ def _check_pruned(logits: Tensor, symbols: Tensor, ranges: Tensor, **rest: Any) 
     return check_band(ranges, (B, T, R), logits.device, symbols, vocab_size=V, **rest)
 
 
-def _whole_lattice(logits: Tensor, begin: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
-    px, py = from_band(*_band_arcs(logits, begin, lattices), begin, lattices.boundary, lattices.S, lattices.regular)
+def _whole_lattice(logits: Tensor, begin: Tensor, lattices: Lattices, hat: bool = False) -> tuple[Tensor, Tensor]:
+    arcs = _band_arcs(logits, begin, lattices, hat)
+    px, py = from_band(*arcs, begin, lattices.boundary, lattices.S, lattices.regular)
     return px, py
 
 
@@ -123,6 +124,20 @@ def get_rnnt_logprobs_pruned(
 
 
 @without_autocast
+def get_hat_logprobs_pruned(
+    logits: Tensor,
+    symbols: Tensor,
+    ranges: Tensor,
+    termination_symbol: int,
+    boundary: Tensor | None,
+    rnnt_type: str = "regular",
+) -> tuple[Tensor, Tensor]:
+    """As `get_rnnt_logprobs_pruned`, for `rnnt_loss_pruned` with `use_hat_loss`."""
+    checked = _check_pruned(logits, symbols, ranges, blank=termination_symbol, boundary=boundary, rnnt_type=rnnt_type)
+    return _whole_lattice(logits, *checked, hat=True)
+
+
+@without_autocast
 def rnnt_loss_pruned(
     logits: Tensor,
     symbols: Tensor,
@@ -155,8 +170,8 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Ten
     B, T, _ = check_shape("am", am, B=None, T=None, C=None)
     _, positions, width = check_shape("lm", lm, B=B, S1=None, C=None)
     R = check_shape("ranges", ranges, B=B, T=T, s_range=None)[2]
-    ranges = as_indices("ranges", ranges, lm.device)
+    ranges = as_indices("ranges", ranges, ranges.device)
     if ((ranges < 0) | (ranges >= positions)).any():
         raise ValueError(f"ranges must hold positions from 0 to {positions - 1}")
-    rows = ranges + positions * torch.arange(B, device=lm.device)[:, None, None]
+    rows = as_indices("ranges", ranges, lm.device) + positions * torch.arange(B, device=lm.device)[:, None, None]
     return am[:, :, None].expand(-1, -1, R, -1), lm.flatten(0, 1).index_select(0, rows.flatten()).view(B, T, R, width)

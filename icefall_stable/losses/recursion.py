@@ -1,13 +1,14 @@
 """The sum over a lattice's paths, as a differentiable function of its arcs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from icefall_stable.losses.inputs import Lattices, check_arcs
+from icefall_stable.losses.inputs import Lattices, as_floats, check_arcs, check_shape
 from icefall_stable.losses.kernels.layout import Output, negligible
 from icefall_stable.losses.kernels.reference import Kernels
 
@@ -68,6 +69,8 @@ def penalize_delay(px: Tensor, lattices: Lattices, delay_penalty: float) -> Tens
 
 def negate(total: Tensor, lattices: Lattices) -> Tensor:
     """The loss. An utterance without frames has no path, even if it has no tokens either."""
+    if all(span.t0 < span.t1 for span in lattices.spans):
+        return -total
     return (-total).masked_fill(lattices.boundary[:, 1] == lattices.boundary[:, 3], math.inf)
 
 
@@ -94,3 +97,51 @@ def mutual_information_recursion(
     px, py, lattices = check_arcs(boundary, px=px, py=py)
     total, px_grad, py_grad = log_sum_of_paths(px, py, None, lattices, return_grad)
     return (total, (px_grad, py_grad)) if return_grad else total
+
+
+class _Contribution(torch.autograd.Function):
+    """`value` (B,), as a function of one term's arcs whose derivatives are the occupancies."""
+
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, value: Tensor, px: Tensor, py: Tensor, *occupancies: Tensor) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(*occupancies)
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, None, *(weigh(ctx.kernels, occupancy, grad) for occupancy in ctx.saved_tensors), None, None
+
+
+def joint_mutual_information_recursion(
+    px: Sequence[Tensor], py: Sequence[Tensor], boundary: Tensor | None = None
+) -> Tensor:
+    """`mutual_information_recursion(sum(px), sum(py), boundary)`, split into (len(px), B) by the term it comes from.
+
+    Row n > 0 is term n's expected score over the paths. Row 0 is the rest: its own term's, plus the paths' entropy, so
+    put the main term first. Each row's gradient goes to its own term alone, and is the occupancies. So the sum of the
+    rows has the true gradient, and a weight on a row scales that term's.
+    """
+    if len(px) != len(py) or len(px) == 0:
+        raise ValueError(f"px and py must hold the same number of terms, at least one, not {len(px)} and {len(py)}")
+    named = {f"{name}[{n}]": term for name, terms in (("px", px), ("py", py)) for n, term in enumerate(terms)}
+    for name, term in named.items():
+        shape, first = check_shape(name, term, B=None, S=None, T=None), named[name[:2] + "[0]"].shape
+        if shape != first:
+            raise ValueError(f"{name} must have the first term's shape {tuple(first)}, not {tuple(shape)}")
+    floats = as_floats(**named)
+    px, py = floats[: len(px)], floats[len(px) :]
+
+    with torch.no_grad():
+        px_sum, py_sum, lattices = check_arcs(boundary, px=sum(px[1:], px[0]), py=sum(py[1:], py[0]))
+        total, px_grad, py_grad = sweep(px_sum, py_sum, None, lattices, Output.OCCUPANCY)
+        rest = [_expectation(x, px_grad) + _expectation(y, py_grad) for x, y in zip(px[1:], py[1:], strict=True)]
+        values = [total.to(py_sum.dtype) - sum(rest), *rest]
+    terms = zip(values, px, py, strict=True)
+    return torch.stack([_Contribution.apply(lattices.kernels, *term, px_grad, py_grad) for term in terms])
+
+
+def _expectation(arcs: Tensor, occupancy: Tensor) -> Tensor:
+    """(B,). An arc that no path uses may be -inf or padding, and counts as 0."""
+    return (arcs * occupancy).masked_fill_(occupancy == 0, 0.0).sum((1, 2))

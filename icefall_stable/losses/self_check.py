@@ -1,6 +1,7 @@
 """A small problem that runs every kernel, for comparing a back end with the reference on the user's own device."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -13,22 +14,31 @@ _TOKENS = [[5, 36, 36, 1, NO_TOKEN], [20, 7, NO_TOKEN, PADDING, PADDING]]
 _BOUNDARY = [[0, 0, 4, 9], [0, 0, 2, 6]]
 _CTC_LABELS = [[0, 5, 0, 36, 0, 36, 0, 1, 0], [0, 20, 0, 7, 0, 0, 0, 0, 0]]
 
+Results = Iterator[tuple[str, tuple[Tensor, ...]]]  # one kernel at a time, so that a wrong result is no other's input
+
+_CASES = (
+    (torch.float32, "regular", "tanh", 1e-4),
+    (torch.float64, "modified", "relu", 1e-8),
+    (torch.float16, None, "relu", 2e-3),
+    (torch.bfloat16, None, "tanh", 1e-2),
+)
+
 
 def find_mismatch(kernels: Kernels, device: torch.device) -> str | None:
     """The first of `kernels` that is wrong on `device`, if any."""
-    for rnnt_type, dtype, tolerance in (("regular", torch.float32, 1e-4), ("modified", torch.float64, 1e-8)):
-        expected = _run_kernels(Kernels(), torch.device("cpu"), torch.float64, rnnt_type)
-        for (name, wanted), (_, found) in zip(expected, _run_kernels(kernels, device, dtype, rnnt_type), strict=True):
-            for x, y in zip(found, wanted, strict=True):
+    for dtype, rnnt_type, activation, tolerance in _CASES:
+        expected, found = (
+            chain(_lattice_kernels(*setting, rnnt_type) if rnnt_type else (), _joiner_kernels(*setting, activation))
+            for setting in ((Kernels(), torch.device("cpu"), torch.float64), (kernels, device, dtype))
+        )
+        for (name, results), (_, wanted) in zip(found, expected, strict=True):
+            for x, y in zip(results, wanted, strict=True):
                 if not torch.allclose(x.cpu().double(), y.double(), rtol=tolerance, atol=tolerance / 10):
                     return f"the kernel {name} gives wrong results in {dtype}"
     return None
 
 
-def _run_kernels(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype, rnnt_type: str
-) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
-    """Each kernel's name and results. They come one at a time, so that a wrong result is never another's input."""
+def _lattice_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, rnnt_type: str) -> Results:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
@@ -49,16 +59,25 @@ def _run_kernels(
     px, py = (to_band(arcs, begin, R, NEVER) for arcs in (px, py))
     yield "lattice", kernels.lattice(px, py, begin, boundary, S, regular, Output.OCCUPANCY)
     yield "ctc", kernels.ctc(normal(B, T, 2 * S + 1), labels, boundary)
+    starts = torch.tensor([0, R * 9, R * 9 + 2 * 6]).to(device)
+    yield "band_nodes", kernels.band_nodes(begin, tokens, boundary, starts, widths, R, R * 9 + 2 * 6)
 
-    am, lm, tokens = am.flatten(0, 1), lm.flatten(0, 1), tokens.flatten()
-    nodes = torch.arange(len(lm)).to(device)
-    hidden, logits_grad = kernels.empty(lm.shape, lm), kernels.empty(lm.shape, lm)
-    kernels.joiner_hidden(am, lm, nodes % 4 - 1, nodes, hidden)
-    yield "joiner_hidden", (hidden,)
-    token_arcs, blank_arcs, normalizer = kernels.row_arcs(lm, tokens, 0)
+
+def _joiner_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, activation: str) -> Results:
+    """`dtype` is that of the matrix products. The inputs are exact in any of them."""
+    tokens, wide = torch.tensor(_TOKENS).flatten().to(device), torch.promote_types(dtype, torch.float32)
+    N, generator = len(tokens), torch.Generator().manual_seed(0)
+    values = torch.randint(-128, 128, (4, N, V), generator=generator).to(device) / 64
+    (am, lm), (logits, hidden_grad) = values[:2].to(wide), values[2:].to(dtype)
+    lm_rows = torch.arange(N).to(device)
+    am_rows, out = lm_rows % 4 - 1, kernels.empty((N, V), logits)
+
+    kernels.joiner_hidden(am, lm, am_rows, lm_rows, out, activation)
+    yield "joiner_hidden", (out,)
+    token_arcs, blank_arcs, normalizer = kernels.row_arcs(logits, tokens, 0)
     yield "row_arcs", (token_arcs, blank_arcs)
-    kernels.row_arcs_grad(lm, normalizer, nodes.flip(0), tokens.flip(0), 0, *normal(2, len(lm)), logits_grad)
-    yield "row_arcs_grad", (logits_grad,)
+    kernels.row_arcs_grad(logits, normalizer, lm_rows.flip(0), tokens.flip(0), 0, am[:, 0], lm[:, 0], out)
+    yield "row_arcs_grad", (out,)
     gradients = torch.zeros_like(am), torch.zeros_like(lm)
-    kernels.joiner_hidden_grad(hidden, logits_grad, nodes % 4 - 1, nodes, *gradients)
+    kernels.joiner_hidden_grad(logits, hidden_grad, am_rows, lm_rows, *gradients, activation)
     yield "joiner_hidden_grad", gradients

@@ -63,9 +63,8 @@ def smoothed_arcs(
             f"not {lm_only_scale} and {am_only_scale}"
         )
     am = am.contiguous()
-    offsets = no_offsets = [am.new_zeros(lattices.tokens.shape)] * 2
-    if lm_only_scale > 0:
-        offsets = [lm_only_scale * arcs for arcs in row_arcs(lm, lattices.tokens, lattices)]
+    no_offsets = [] if lm_only_scale and not am_only_scale else [am.new_zeros(lattices.tokens.shape)] * 2
+    offsets = [lm_only_scale * x for x in row_arcs(lm, lattices.tokens, lattices)] if lm_only_scale else no_offsets
     px, py = _SimpleArcs.apply(am, lm, *offsets, lattices, max(1 - lm_only_scale - am_only_scale, _LEAST_SCALE))
     if am_only_scale > 0:
         unigram = _log_unigram(lm, lattices).expand_as(lm)

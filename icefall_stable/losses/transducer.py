@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from icefall_stable.losses.bounds import BOUNDS, band_widths, choose_band
@@ -40,12 +41,15 @@ def transducer_losses(
     am_only_scale: float = 0.0,
     delay_penalty: float = 0.0,
     expect_pruned_grad: bool = True,
+    activation: str = "tanh",
+    product_dtype: torch.dtype | None = None,
 ) -> TransducerLosses:
     """`rnnt_loss_smoothed`, the band and `fused_pruned_loss`, per utterance. Only those that need it get a wider band.
 
     Args:
         simple_am, simple_lm: the simple joiner's logits, (B, T, V) and (B, S + 1, V).
-        am, lm, weight, bias: the real joiner, as for `fused_pruned_loss`.
+        am, lm, weight, bias, activation, product_dtype: the real joiner, as for `fused_pruned_loss`.
+        symbols, boundary: as for `rnnt_loss_smoothed`. With both on the host, nothing here waits for a GPU.
         bounds: "paper", "legacy" or "search".
         expect_pruned_grad: False saves time while the pruned loss has a weight of 0. It changes no result.
     """
@@ -63,5 +67,5 @@ def transducer_losses(
     simple, px_grad, py_grad = lattice_losses(px, py, None, lattices, 0.0, occupancy=True)
     band = choose_band(bounds, (px, py), (px_grad, py_grad), lattices, band_widths(lattices, s_range))
     del px, py
-    pruned = band_loss(joiner, band, lattices, delay_penalty, "none", expect_pruned_grad)
+    pruned = band_loss(joiner, band, lattices, delay_penalty, "none", expect_pruned_grad, activation, product_dtype)
     return TransducerLosses(simple, pruned, px_grad, py_grad, band.begin, band.widths)

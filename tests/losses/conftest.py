@@ -88,7 +88,7 @@ def _move(value, device):
         return losses.TransducerLosses(**_move(vars(value), device))
     if isinstance(value, dict):
         return {key: _move(item, device) for key, item in value.items()}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return tuple(_move(item, device) for item in value)
     return value.to(device) if isinstance(value, torch.Tensor) else value
 

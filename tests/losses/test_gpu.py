@@ -46,16 +46,19 @@ def test_kernels_run_on_the_current_stream(gpu, problem):
 
 
 @pytest.mark.parametrize("bounds", ["paper", "search"])
-def test_a_training_step_waits_for_the_gpu_once(gpu, problem, bounds):
+@pytest.mark.parametrize(("integers_on_host", "waits"), [(True, 0), (False, 1)])
+def test_how_often_a_training_step_waits_for_the_gpu(gpu, problem, bounds, integers_on_host, waits):
     p = on(gpu, problem)
     inputs = [x.requires_grad_() for x in loss_inputs("fused", p)]
+    integers = (problem.symbols, problem.boundary) if integers_on_host else (p.symbols, p.boundary)
     losses.backend_name(gpu)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            result = losses.transducer_losses(*inputs[:2], *inputs, p.symbols, p.boundary, bounds=bounds)
-            (result.simple + result.pruned).sum().backward()
+            result = losses.transducer_losses(*inputs[:2], *inputs, *integers, bounds=bounds, product_dtype=torch.half)
+            ctc = losses.ctc_loss(p.am.transpose(0, 1), problem.symbols, problem.boundary[:, 3], problem.boundary[:, 2])
+            (result.simple + result.pruned + ctc).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == waits

@@ -32,6 +32,8 @@ def icefall_step(k2, p, s_range=5, weights=None):
 
 @pytest.mark.parametrize("name", K2_NAMES)
 def test_the_same_arguments_and_defaults(k2, name):
+    if not hasattr(k2, name):
+        pytest.skip(f"this k2 is older than {name}")
     theirs, ours = (list(inspect.signature(getattr(module, name)).parameters.values()) for module in (k2, losses))
     assert [x.name for x in theirs] == [x.name for x in ours[: len(theirs)]]
     assert all(x.default in (y.default, x.empty) for x, y in zip(theirs, ours, strict=False))
@@ -64,6 +66,18 @@ def test_the_same_recursion_between_any_two_nodes(k2):
     assert_close(
         *(with_gradients(lambda x, m=m: m.mutual_information_recursion(*x, boundary), arcs) for m in (losses, k2))
     )
+
+
+@pytest.mark.parametrize("columns", [8, 9])
+def test_the_same_joint_recursion(k2, columns):
+    generator, boundary = torch.Generator().manual_seed(0), torch.tensor([[0, 0, 5, 8], [2, 3, 4, 7]])
+    arcs = [torch.randn(2, *shape, generator=generator) for shape in ((5, columns), (6, 8)) * 3]
+    weights = torch.randn(3, 2, generator=generator)
+    ours, theirs = (
+        with_gradients(lambda x, m=m: m.joint_mutual_information_recursion(x[::2], x[1::2], boundary), arcs, weights)
+        for m in (losses, k2)
+    )
+    assert_close(ours, theirs)
 
 
 def nan_in_padding(k2):
@@ -143,14 +157,15 @@ def test_the_patch_removes_the_fault(k2, fault):
 
 def test_the_patch_is_harmless_twice_and_can_be_undone(k2):
     p = make_problem([(9, 20), (4, 13)]).cast(torch.float64)
-    originals, before = [getattr(k2, name) for name in K2_NAMES], icefall_step(k2, p)
+    names = [name for name in K2_NAMES if hasattr(k2, name)]
+    originals, before = [getattr(k2, name) for name in names], icefall_step(k2, p)
     losses.patch_k2()
     losses.patch_k2()
-    assert all(getattr(k2, name) is getattr(losses, name) for name in K2_NAMES)
+    assert all(getattr(k2, name) is getattr(losses, name) for name in names)
     assert_close(icefall_step(k2, p), before, 1e-9)
     losses.unpatch_k2()
     losses.unpatch_k2()
-    assert [getattr(k2, name) for name in K2_NAMES] == originals
+    assert [getattr(k2, name) for name in names] == originals
 
 
 def test_the_back_end_calls_k2(k2, monkeypatch):

@@ -126,8 +126,30 @@ def test_hat_loss(api):
     def hat(inputs):
         return api.rnnt_loss_pruned(*inputs, p.symbols, p.ranges, 2, p.boundary, reduction="none", use_hat_loss=True)
 
-    found = oracle.with_gradients(hat, loss_inputs("pruned", p.padded_with(math.nan)))
-    assert_close(found, oracle.with_gradients(lambda x: compute(api, "pruned", p, [as_softmax(*x)]), [logits]))
+    def from_arcs(inputs):
+        arcs = api.get_hat_logprobs_pruned(*inputs, p.symbols, p.ranges, 2, p.boundary)
+        return -api.mutual_information_recursion(*arcs, p.boundary)
+
+    expected = oracle.with_gradients(lambda x: compute(api, "pruned", p, [as_softmax(*x)]), [logits])
+    for loss in (hat, from_arcs):
+        assert_close(oracle.with_gradients(loss, loss_inputs("pruned", p.padded_with(math.nan))), expected)
+
+
+@pytest.mark.parametrize("rnnt_type", ["regular", "modified"])
+def test_the_joint_recursion_splits_the_total_by_term(api, rnnt_type):
+    p = make_problem([(3, 5), (2, 4), (3, 2)], rnnt_type).cast(torch.float64)
+    main = api.get_rnnt_logprobs(p.lm, p.am, p.symbols, 0, rnnt_type, p.boundary)
+    other = api.get_rnnt_logprobs(2 * p.lm, -p.am, p.symbols, 0, rnnt_type, p.boundary)
+    total, occupancies = api.mutual_information_recursion(main[0] + other[0], main[1] + other[1], p.boundary, True)
+    expectation = sum((x.clamp(min=-1e9) * y).sum((1, 2)) for x, y in zip(other, occupancies, strict=True))
+    other[1][1, :, 4:] = math.nan  # in the padding
+
+    weights = torch.tensor([[1.0, 2.0, 3.0], [-1.0, 0.0, 0.5]])
+    found = oracle.with_gradients(
+        lambda x: api.joint_mutual_information_recursion(x[::2], x[1::2], p.boundary), [*main, *other], weights
+    )
+    gradients = [row[:, None, None] * occupancy for row in weights for occupancy in occupancies]
+    assert_close(found, [torch.stack([total - expectation, expectation]), *gradients], 1e-12)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])

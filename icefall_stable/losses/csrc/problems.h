@@ -134,24 +134,48 @@ struct SimpleArcsGrad {
   Real *am_grad, *lm_grad, *token_offset_grad, *blank_offset_grad;
 };
 
+// The nodes of a band, in the order utterance, frame, position. joiner.py says what the five outputs are.
+template <class>
+struct BandNodes {
+  const int64_t *begin, *tokens;  // (B, T), (B, S + 1)
+  const Span* spans;
+  const int64_t *starts, *widths;  // (B + 1,): each utterance's first node; (B,): its nodes in each frame
+  int64_t B, S, T, max_width;
+  int64_t *utterances, *am_rows, *lm_rows, *node_tokens, *slots;
+
+  ANYWHERE void write(int64_t b, int64_t n) const {
+    const int64_t t = spans[b].t0 + (n - starts[b]) / widths[b], row = (n - starts[b]) % widths[b];
+    const int64_t lm_row = b * (S + 1) + begin[b * T + t] + row, token = tokens[lm_row];
+    utterances[n] = b;
+    am_rows[n] = token == kPadding ? -1 : b * T + t;
+    lm_rows[n] = lm_row;
+    node_tokens[n] = token;
+    slots[n] = (b * max_width + row) * T + t;
+  }
+};
+
+// The next four problems surround the joiner's matrix products. On a GPU, what those products read and write may be
+// `Stored` in half precision, for the tensor cores. All other arithmetic is in `Real`.
+
 // The log-softmax of each row, at its token and at blank only.
-template <class Real>
+template <class Real, class Stored = Real>
 struct RowArcs {
-  const Real* logits;     // (N, V)
+  const Stored* logits;   // (N, V)
   const int64_t* tokens;  // (N,)
   int64_t N, V, blank;
   Real *token_arc, *blank_arc;  // (N,)
   Real* normalizer;             // (N, 2): the largest logit, and 1 / sum(exp(logit - largest))
 };
 
-template <class Real>
+template <class Real, class Stored = Real>
 struct RowArcsGrad {
-  const Real *logits, *normalizer;
+  const Stored* logits;
+  const Real* normalizer;
   const int64_t* source;  // (N,): the row of `logits` and `normalizer` to read. Null for row n.
   const int64_t* tokens;
   const Real *token_grad, *blank_grad;
   int64_t N, V, blank;
-  Real* logits_grad;  // (N, V); may be `logits` itself when `source` is null
+  Stored* logits_grad;  // (N, V); may be `logits` itself when `source` is null
 };
 
 // Probabilities below this change no float32 gradient, and their denormal products would slow the matrix products.
@@ -160,20 +184,24 @@ ANYWHERE Real least_probability() {
   return sizeof(Real) == 4 ? Real(1e-16) : Real(1e-100);
 }
 
-// hidden[n] = tanh(am[am_rows[n]] + lm[lm_rows[n]]), or 0 where am_rows[n] is negative.
-template <class Real>
+enum Activation : int64_t { kTanh, kRelu };
+
+// hidden[n] = activation(am[am_rows[n]] + lm[lm_rows[n]]), or 0 where am_rows[n] is negative.
+template <class Real, class Stored = Real>
 struct JoinerHidden {
   const Real *am, *lm;
   const int64_t *am_rows, *lm_rows;
   int64_t N, J;
-  Real* hidden;  // (N, J)
+  Activation activation;
+  Stored* hidden;  // (N, J)
 };
 
-template <class Real>
+template <class Real, class Stored = Real>
 struct JoinerHiddenGrad {
-  const Real *hidden, *hidden_grad;
+  const Stored *hidden, *hidden_grad;
   const int64_t *am_rows, *lm_rows;
   int64_t N, J;
+  Activation activation;
   Real *am_grad, *lm_grad;  // added to
 };
 
@@ -321,13 +349,18 @@ struct Ctc {
   }
 };
 
+enum Dtype : int64_t { kFloat32, kFloat64, kFloat16, kBfloat16 };
+
 }  // namespace icefall
 
 // Exports `name`, which runs Problem<float> or Problem<double> through the `run` overload of the including file.
-#define ENTRY_POINT(name, Problem)                                                                              \
-  extern "C" __attribute__((visibility("default"))) int name(const void* problem, int64_t size, int64_t wide) { \
-    using namespace icefall;                                                                                    \
-    if (size != sizeof(Problem<float>)) return kWrongArguments;                                                 \
-    return wide ? run(*static_cast<const Problem<double>*>(problem))                                            \
-                : run(*static_cast<const Problem<float>*>(problem));                                            \
+// Further arguments are statements that handle other dtypes.
+#define ENTRY_POINT(name, Problem, ...)                                                                          \
+  extern "C" __attribute__((visibility("default"))) int name(const void* problem, int64_t size, int64_t dtype) { \
+    using namespace icefall;                                                                                     \
+    if (size != sizeof(Problem<float>)) return kWrongArguments;                                                  \
+    if (dtype == kFloat32) return run(*static_cast<const Problem<float>*>(problem));                             \
+    if (dtype == kFloat64) return run(*static_cast<const Problem<double>*>(problem));                            \
+    __VA_ARGS__                                                                                                  \
+    return kWrongArguments;                                                                                      \
   }

@@ -1,4 +1,4 @@
-// The joiner's row-by-row work: its tanh layer and its log-softmax, each with its gradient.
+// The joiner's row-by-row work: listing its nodes, and its activation and log-softmax, each with its gradient.
 #include <sys/mman.h>
 
 #include "problems.h"
@@ -12,6 +12,13 @@ namespace {
 constexpr int64_t kValuesPerTask = 1 << 15;
 
 int64_t rows_per_task(int64_t width) { return kValuesPerTask / std::max<int64_t>(width, 1); }
+
+template <class Real>
+int run(const BandNodes<Real>& p) {
+  return parallel_tasks(p.B, [p](int64_t b) {
+    for (int64_t n = p.starts[b]; n < p.starts[b + 1]; ++n) p.write(b, n);
+  });
+}
 
 template <class Real>
 int run(const RowArcs<Real>& p) {
@@ -66,7 +73,8 @@ int run(const JoinerHidden<Real>& p) {
       }
       const Real *am = p.am + p.am_rows[n] * p.J, *lm = p.lm + p.lm_rows[n] * p.J;
       for_vectors<Real>(p.J, [=](int64_t j, int64_t count) {
-        store(out + j, vtanh(load(am + j, count) + load(lm + j, count)), count);
+        const Vec<Real> sum = load(am + j, count) + load(lm + j, count);
+        store(out + j, p.activation == kTanh ? vtanh(sum) : (sum < 0 ? Vec<Real>{} : sum), count);  // NaN stays NaN
       });
     }
   });
@@ -82,7 +90,8 @@ int run(const JoinerHiddenGrad<Real>& p) {
       const Real *hidden = p.hidden + n * p.J + begin, *hidden_grad = p.hidden_grad + n * p.J + begin;
       Real *am_grad = p.am_grad + p.am_rows[n] * p.J + begin, *lm_grad = p.lm_grad + p.lm_rows[n] * p.J + begin;
       for_vectors<Real>(end - begin, [=](int64_t j, int64_t count) {
-        const Vec<Real> h = load(hidden + j, count), grad = load(hidden_grad + j, count) * (1 - h * h);
+        const Vec<Real> h = load(hidden + j, count), h_grad = load(hidden_grad + j, count);
+        const Vec<Real> grad = p.activation == kTanh ? h_grad * (1 - h * h) : (h <= 0 ? Vec<Real>{} : h_grad);
         store(am_grad + j, load(am_grad + j, count) + grad, count);
         store(lm_grad + j, load(lm_grad + j, count) + grad, count);
       });
@@ -93,6 +102,7 @@ int run(const JoinerHiddenGrad<Real>& p) {
 }  // namespace
 }  // namespace icefall
 
+ENTRY_POINT(band_nodes, BandNodes)
 ENTRY_POINT(row_arcs, RowArcs)
 ENTRY_POINT(row_arcs_grad, RowArcsGrad)
 ENTRY_POINT(joiner_hidden, JoinerHidden)

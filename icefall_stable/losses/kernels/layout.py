@@ -12,6 +12,8 @@ from torch import Tensor
 
 NEVER = -math.inf
 RNNT_TYPES = ("regular", "modified", "constrained")
+ACTIVATIONS = ("tanh", "relu")
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 # In `tokens`, which holds the token that each position emits next:
 NO_TOKEN = -1  # the last position

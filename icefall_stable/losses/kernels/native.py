@@ -7,7 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from icefall_stable.losses.kernels.layout import LEAST_SHARE, RNNT_TYPES, Output, rounding_noise
+from icefall_stable.losses.kernels.layout import (
+    ACTIVATIONS,
+    HALF_DTYPES,
+    LEAST_SHARE,
+    RNNT_TYPES,
+    Output,
+    rounding_noise,
+)
 from icefall_stable.losses.kernels.reference import Kernels, SimpleJoiner
 from icefall_stable.native import build
 from icefall_stable.native.library import Library
@@ -16,6 +23,7 @@ Field = Tensor | int | float | None
 
 _EMPTY_ADDRESS = 64  # never read; an empty tensor's own address is null, which would mean "not given"
 _HUGE_PAGES_FROM_BYTES = 4 << 20
+_DTYPE_CODES = {torch.int64: 0, torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
 
 class NativeKernels(Kernels):
@@ -37,6 +45,10 @@ class NativeKernels(Kernels):
             self.library.call("advise_huge_pages", tensor, size)
         return tensor
 
+    def _lacks(self, dtype: torch.dtype) -> bool:
+        """Only the CUDA kernels read and write half precision."""
+        return dtype in HALF_DTYPES and not self.is_cuda
+
     def _run(self, name: str, like: Tensor, *fields: Field) -> None:
         """Fill the struct of entry point `name` with `fields`, and run it with the dtype and device of `like`."""
         # Inputs may have any strides. Outputs are contiguous already. The list keeps copies alive through the call.
@@ -44,7 +56,7 @@ class NativeKernels(Kernels):
         layout = "".join("d" if isinstance(field, float) else "q" for field in kept)
         packed = struct.pack(layout, *map(_as_number, kept))
         problem = (ctypes.c_int64 * len(kept)).from_buffer_copy(packed)
-        arguments = (ctypes.addressof(problem), len(packed), like.dtype == torch.float64)
+        arguments = (ctypes.addressof(problem), len(packed), _DTYPE_CODES[like.dtype])
         if like.is_cuda:
             with torch.cuda.device(like.device):
                 self.library.call("use_stream", like.device.index, torch.cuda.current_stream().cuda_stream)
@@ -80,9 +92,19 @@ class NativeKernels(Kernels):
         self._run("simple_arcs_grad", joiner.am, *_joiner_fields(joiner), normalizer, px_grad, py_grad, *grads)
         return grads
 
+    def band_nodes(
+        self, begin: Tensor, tokens: Tensor, boundary: Tensor, starts: Tensor, widths: Tensor, max_width: int, N: int
+    ) -> tuple[Tensor, ...]:
+        (B, T), outputs = begin.shape, self.empty((5, N), begin).unbind()
+        sizes = (B, tokens.shape[1] - 1, T, max_width)
+        self._run("band_nodes", begin, begin, tokens, boundary, starts, widths, *sizes, *outputs)
+        return outputs
+
     def row_arcs(self, logits: Tensor, tokens: Tensor, blank: int) -> tuple[Tensor, Tensor, Tensor]:
-        N, V = logits.shape
-        outputs = self.empty((N,), logits), self.empty((N,), logits), self.empty((N, 2), logits)
+        if self._lacks(logits.dtype):
+            logits = logits.float()
+        (N, V), wide = logits.shape, torch.float32 if logits.dtype in HALF_DTYPES else logits.dtype
+        outputs = self.empty((N,), logits, wide), self.empty((N,), logits, wide), self.empty((N, 2), logits, wide)
         self._run("row_arcs", logits, logits, tokens, N, V, blank, *outputs)
         return outputs
 
@@ -97,20 +119,37 @@ class NativeKernels(Kernels):
         blank_grad: Tensor,
         out: Tensor,
     ) -> None:
-        inputs = (logits, normalizer, source, tokens, token_grad, blank_grad)
-        self._run("row_arcs_grad", out, *inputs, *out.shape, blank, out)
+        if self._lacks(out.dtype):
+            super().row_arcs_grad(logits, normalizer, source, tokens, blank, token_grad, blank_grad, out)
+        else:
+            inputs = (logits, normalizer, source, tokens, token_grad, blank_grad)
+            self._run("row_arcs_grad", out, *inputs, *out.shape, blank, out)
 
-    def joiner_hidden(self, am: Tensor, lm: Tensor, am_rows: Tensor, lm_rows: Tensor, out: Tensor) -> None:
-        self._run("joiner_hidden", out, am, lm, am_rows, lm_rows, *out.shape, out)
+    def joiner_hidden(
+        self, am: Tensor, lm: Tensor, am_rows: Tensor, lm_rows: Tensor, out: Tensor, activation: str = "tanh"
+    ) -> None:
+        if self._lacks(out.dtype):
+            super().joiner_hidden(am, lm, am_rows, lm_rows, out, activation)
+        else:
+            self._run("joiner_hidden", out, am, lm, am_rows, lm_rows, *out.shape, ACTIVATIONS.index(activation), out)
 
     def joiner_hidden_grad(
-        self, hidden: Tensor, hidden_grad: Tensor, am_rows: Tensor, lm_rows: Tensor, am_grad: Tensor, lm_grad: Tensor
+        self,
+        hidden: Tensor,
+        hidden_grad: Tensor,
+        am_rows: Tensor,
+        lm_rows: Tensor,
+        am_grad: Tensor,
+        lm_grad: Tensor,
+        activation: str = "tanh",
     ) -> None:
-        if self.is_cuda and torch.are_deterministic_algorithms_enabled():  # the CUDA kernel adds atomically
-            super().joiner_hidden_grad(hidden, hidden_grad, am_rows, lm_rows, am_grad, lm_grad)
+        inputs = (hidden, hidden_grad, am_rows, lm_rows)
+        # The CUDA kernel adds atomically, so its order of summation varies.
+        if self._lacks(hidden.dtype) or (self.is_cuda and torch.are_deterministic_algorithms_enabled()):
+            super().joiner_hidden_grad(*inputs, am_grad, lm_grad, activation)
         else:
-            inputs = (hidden, hidden_grad, am_rows, lm_rows)
-            self._run("joiner_hidden_grad", hidden, *inputs, *hidden.shape, am_grad, lm_grad)
+            settings = (*hidden.shape, ACTIVATIONS.index(activation))
+            self._run("joiner_hidden_grad", hidden, *inputs, *settings, am_grad, lm_grad)
 
     def window_bounds(
         self, px_grad: Tensor, py_grad: Tensor, boundary: Tensor, widths: Tensor, max_width: int, legacy: bool

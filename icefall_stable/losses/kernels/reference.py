@@ -10,6 +10,7 @@ from torch import Tensor
 
 from icefall_stable.losses.kernels import reference_bounds, reference_recursions
 from icefall_stable.losses.kernels.layout import (
+    HALF_DTYPES,
     NEVER,
     PADDING,
     Output,
@@ -127,8 +128,24 @@ class Kernels:
         lm_grad = joiner.scale * lm_grad.masked_fill(~used.any(2)[:, :, None], 0.0)
         return tuple(x.to(py_grad.dtype) for x in (am_grad, lm_grad, token_grad.sum(2), blank_grad.sum(2)))
 
+    def band_nodes(
+        self, begin: Tensor, tokens: Tensor, boundary: Tensor, starts: Tensor, widths: Tensor, max_width: int, N: int
+    ) -> tuple[Tensor, ...]:
+        """The tensors (N,) of `joiner.Nodes`. Utterance b has `widths[b]` nodes a frame, from node `starts[b]` on."""
+        T, nodes = begin.shape[1], torch.arange(N, device=begin.device)
+        b = torch.searchsorted(starts, nodes, right=True) - 1
+        index, width = nodes - starts[b], widths[b]
+        rows, frames = index % width, torch.div(index, width, rounding_mode="floor") + boundary[b, 1]
+        am_rows = b * T + frames
+        lm_rows = b * tokens.shape[1] + begin.flatten()[am_rows] + rows
+        tokens = tokens.flatten()[lm_rows]
+        return b, am_rows.masked_fill(tokens == PADDING, -1), lm_rows, tokens, (b * max_width + rows) * T + frames
+
+    # The next four kernels surround the joiner's matrix products, whose operands and results may be in half precision.
+
     def row_arcs(self, logits: Tensor, tokens: Tensor, blank: int) -> tuple[Tensor, Tensor, Tensor]:
         """log_softmax(logits (N, V)) at `tokens` (N,) and at blank, and each row's (largest logit, 1 / sum of exp)."""
+        logits = _widen(logits)
         peak = logits.amax(1)
         sums = (logits - peak[:, None]).exp_().sum(1)
         token_arcs = logits.gather(1, tokens.clamp(min=0)[:, None]).squeeze(1) - peak - sums.log()
@@ -151,23 +168,35 @@ class Kernels:
         if source is not None:
             logits, normalizer = logits[source], normalizer[source]
         token_grad, blank_grad = token_grad.masked_fill(tokens < 0, 0.0), blank_grad.masked_fill(tokens == PADDING, 0.0)
-        torch.sub(logits, normalizer[:, :1], out=out).exp_()
-        out.masked_fill_(out < negligible(out.dtype) ** 2, 0.0)  # denormal numbers would slow the next matrix product
-        out.mul_(-(token_grad + blank_grad)[:, None] * normalizer[:, 1:])
-        out.scatter_add_(1, tokens.clamp(min=0)[:, None], token_grad[:, None])
-        out[:, blank] += blank_grad
-        out.masked_fill_(((token_grad == 0) & (blank_grad == 0))[:, None], 0.0)
+        grad = torch.sub(_widen(logits), normalizer[:, :1], out=None if out.dtype in HALF_DTYPES else out).exp_()
+        grad.masked_fill_(grad < negligible(grad.dtype) ** 2, 0.0)  # denormal numbers would slow the next product
+        grad.mul_(-(token_grad + blank_grad)[:, None] * normalizer[:, 1:])
+        grad.scatter_add_(1, tokens.clamp(min=0)[:, None], token_grad[:, None])
+        grad[:, blank] += blank_grad
+        out.copy_(grad.masked_fill_(((token_grad == 0) & (blank_grad == 0))[:, None], 0.0))
 
-    def joiner_hidden(self, am: Tensor, lm: Tensor, am_rows: Tensor, lm_rows: Tensor, out: Tensor) -> None:
-        """out[n] = tanh(am[am_rows[n]] + lm[lm_rows[n]]), or 0 where am_rows[n] is negative."""
-        torch.index_select(am, 0, am_rows.clamp(min=0), out=out)
-        out.add_(lm.index_select(0, lm_rows)).tanh_().masked_fill_((am_rows < 0)[:, None], 0.0)
+    def joiner_hidden(
+        self, am: Tensor, lm: Tensor, am_rows: Tensor, lm_rows: Tensor, out: Tensor, activation: str = "tanh"
+    ) -> None:
+        """out[n] = activation(am[am_rows[n]] + lm[lm_rows[n]]), or 0 where am_rows[n] is negative."""
+        sums = torch.index_select(am, 0, am_rows.clamp(min=0), out=None if out.dtype in HALF_DTYPES else out)
+        sums.add_(lm.index_select(0, lm_rows)).masked_fill_((am_rows < 0)[:, None], 0.0)
+        out.copy_(sums.tanh_() if activation == "tanh" else sums.relu_())
 
     def joiner_hidden_grad(
-        self, hidden: Tensor, hidden_grad: Tensor, am_rows: Tensor, lm_rows: Tensor, am_grad: Tensor, lm_grad: Tensor
+        self,
+        hidden: Tensor,
+        hidden_grad: Tensor,
+        am_rows: Tensor,
+        lm_rows: Tensor,
+        am_grad: Tensor,
+        lm_grad: Tensor,
+        activation: str = "tanh",
     ) -> None:
         """Add the gradient of `joiner_hidden` to `am_grad` and `lm_grad`."""
-        grad = (hidden_grad * (1 - hidden * hidden)).masked_fill_((am_rows < 0)[:, None], 0.0)
+        hidden, grad = _widen(hidden), _widen(hidden_grad)
+        grad = grad * (1 - hidden * hidden) if activation == "tanh" else grad.masked_fill(hidden <= 0, 0.0)
+        grad.masked_fill_((am_rows < 0)[:, None], 0.0)
         am_grad.index_add_(0, am_rows.clamp(min=0), grad)
         lm_grad.index_add_(0, lm_rows, grad)
 
@@ -186,6 +215,10 @@ class Kernels:
     def ctc(self, emissions: Tensor, labels: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]:
         """The log-sum of all paths (B,) and the occupancy of `emissions` (B, T, L), for states with `labels` (B, L)."""
         return reference_recursions.sweep_ctc(emissions, labels, boundary)
+
+
+def _widen(values: Tensor) -> Tensor:
+    return values.float() if values.dtype in HALF_DTYPES else values
 
 
 def _clean_logits(joiner: SimpleJoiner) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,17 +1,26 @@
 // The CUDA library: one translation unit, so that nvcc starts once for each architecture.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include "bounds.h"
 #include "ctc.h"
 #include "lattice.h"
 #include "rows.h"
 #include "simple.h"
 
+#define ENTRY_POINT_WITH_HALVES(name, Problem)                                                         \
+  ENTRY_POINT(name, Problem,                                                                           \
+              if (dtype == kFloat16) return run(*static_cast<const Problem<float, __half>*>(problem)); \
+              if (dtype == kBfloat16) return run(*static_cast<const Problem<float, __nv_bfloat16>*>(problem));)
+
 ENTRY_POINT(lattice, Lattice)
 ENTRY_POINT(simple_arcs, SimpleArcs)
 ENTRY_POINT(simple_arcs_grad, SimpleArcsGrad)
-ENTRY_POINT(row_arcs, RowArcs)
-ENTRY_POINT(row_arcs_grad, RowArcsGrad)
-ENTRY_POINT(joiner_hidden, JoinerHidden)
-ENTRY_POINT(joiner_hidden_grad, JoinerHiddenGrad)
+ENTRY_POINT(band_nodes, BandNodes)
+ENTRY_POINT_WITH_HALVES(row_arcs, RowArcs)
+ENTRY_POINT_WITH_HALVES(row_arcs_grad, RowArcsGrad)
+ENTRY_POINT_WITH_HALVES(joiner_hidden, JoinerHidden)
+ENTRY_POINT_WITH_HALVES(joiner_hidden_grad, JoinerHiddenGrad)
 ENTRY_POINT(window_bounds, WindowBounds)
 ENTRY_POINT(search_bounds, SearchBounds)
 ENTRY_POINT(ctc, Ctc)
