@@ -14,7 +14,8 @@ PARTIAL_PREFIX = ".partial-"
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path with the same suffixes. It replaces `path` if the block succeeds, or is removed."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}")
+    name = path.name if len(os.fsencode(path.name)) <= 200 else path.name[-50:]  # a name may have 255 bytes
+    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{name}")
     try:
         yield partial
         with partial.open("rb") as written:

@@ -33,7 +33,7 @@ class Recognizer:
     def recognize(self, utterances: Sequence[Tensor]) -> list[Hypothesis | None]:
         """Each utterance is (T0, dim). One too short for the encoder has no tokens; None means non-finite scores."""
         results: list[Hypothesis | None] = [Hypothesis([], [], []) for _ in utterances]
-        for indices in self._batches([len(features) for features in utterances]):
+        for indices in self.batches([len(features) for features in utterances]):
             found = self.searcher(*self.encode([utterances[index] for index in indices]))
             for index, hypothesis in zip(indices, found, strict=True):
                 results[index] = hypothesis
@@ -47,7 +47,7 @@ class Recognizer:
         lengths = torch.tensor([len(features) for features in padded], device=device)
         return self.model.encoder(pad_sequence(padded, batch_first=True).to(device), lengths)
 
-    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+    def batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """Indices of the utterances that the encoder can take, longest first."""
         usable = (index for index, length in enumerate(lengths) if self.num_frames(length))
         order = sorted(usable, key=lambda index: -lengths[index])
