@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from icefall_stable.errors import UserError
 
 Config = TypeVar("Config")
-FlagValue = bool | int | float | str | Path | None
+FlagValue = bool | int | float | str | Path | Sequence[Path | str] | None
 Flags = dict[str, FlagValue]  # keyed like `max_duration`
 
 _TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y"), True) | dict.fromkeys(("0", "false", "f", "no", "n"), False)
@@ -43,7 +43,9 @@ def flag_name(field_name: str) -> str:
 
 
 def value_type(hint: Any) -> Any:
-    """The type `X` of a field annotated `X` or `X | None`."""
+    """The type `X` of a field annotated `X` or `X | None`. A `tuple[Path, ...]` is a flag that can be repeated."""
+    if typing.get_origin(hint) is tuple:
+        return tuple
     return next((member for member in typing.get_args(hint) if member is not type(None)), hint)
 
 
@@ -55,6 +57,8 @@ def flag_fields(config_class: type, values: Mapping[str, Any]) -> Iterator[tuple
 
 def convert(name: str, value: Any, kind: Any) -> FlagValue:
     """`value` as a flag of type `kind`. It may be text, as on a command line."""
+    if kind is tuple:
+        return tuple(map(Path, value if isinstance(value, list | tuple) else filter(None, [value])))
     if value is None or type(value) is kind:
         return value
     try:
@@ -83,6 +87,8 @@ def config_values(config: Any) -> dict[str, Any]:
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             values.update(config_values(value))
+        elif isinstance(value, tuple):
+            values[field.name] = list(map(str, value))
         else:
             values[field.name] = str(value) if isinstance(value, Path) else value
     return values

@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import sys
 import typing
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from icefall_stable.errors import UserError
@@ -43,6 +45,12 @@ def given_flags(args: argparse.Namespace) -> dict[str, Any]:
 
 class _StoreAndRecord(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest) if self.dest in getattr(namespace, "given", ()) else None
+        if isinstance(self.default, tuple):
+            value = (*(earlier or ()), value)
+        elif isinstance(earlier, Path) and earlier != value:
+            hint = " To train on both, use --add-data." if self.dest in ("data_dir", "manifest_dir") else ""
+            print(f"warning: {option_string} is given twice, and {value} replaces {earlier}.{hint}", file=sys.stderr)
         setattr(namespace, self.dest, value)
         namespace.given = [*getattr(namespace, "given", ()), self.dest]
 
@@ -67,7 +75,7 @@ def _add_alternatives(parser: argparse.ArgumentParser, classes: Collection[type]
 
 
 def _add_flag(group: Any, field: dataclasses.Field, kind: type) -> argparse.Action:
-    choices = field.metadata["choices"]
+    choices, kind = field.metadata["choices"], Path if kind is tuple else kind
     return group.add_argument(
         flag_name(field.name),
         *field.metadata["aliases"],

@@ -27,7 +27,7 @@ COMMANDS = {
 
 class _HelpFormatter(argparse.HelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str | None:
-        shown = action.option_strings and action.nargs != 0 and action.default not in (None, argparse.SUPPRESS)
+        shown = action.option_strings and action.nargs != 0 and action.default not in (None, (), argparse.SUPPRESS)
         return f"{action.help} (default: %(default)s)" if shown else action.help
 
 

@@ -1,20 +1,71 @@
-"""Noise mixing, changes of voice and SpecAugment for one utterance, drawing only from the generator given.
+"""Rooms, telephones, noise, changes of voice and SpecAugment for one utterance, drawn from the generator given.
 
 lhotse's versions use the global generators and see the padded batch, so their results would depend on the number of
 workers and on an utterance's neighbours.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
+from icefall_stable.constants import SAMPLE_RATE
+from icefall_stable.data.audio import resample
 from icefall_stable.data.config import DataConfig
 
 NOISE_PROBABILITY = 0.5
 NOISE_SNR_DB = (10.0, 20.0)
+REVERBERATION_SECONDS = (0.1, 0.8)
+DIRECT_TO_REVERBERANT_DB = (-3.0, 12.0)
 # A longer or shorter vocal tract scales all frequencies, which on the mel scale moves the low bins least.
 _WARP_SHAPE = np.array([0.3, 0.8, 1.0, 1.0])
 _FEWEST_FRAMES_TO_STRETCH = 14  # half of this still gives an encoder frame
+
+
+@dataclass(frozen=True)
+class Masking:
+    """The data flags that describe SpecAugment's masks, for the loss that draws its own."""
+
+    spec_aug_freq_masks: int = DataConfig.spec_aug_freq_masks
+    spec_aug_freq_width: int = DataConfig.spec_aug_freq_width
+    spec_aug_time_masks: int = DataConfig.spec_aug_time_masks
+    spec_aug_time_width: int = DataConfig.spec_aug_time_width
+    spec_aug_time_share: float = DataConfig.spec_aug_time_share
+    spec_aug_probability: float = DataConfig.spec_aug_probability
+    clean_steps: int = DataConfig.clean_steps
+
+
+def draw_effects(config: DataConfig, generator: np.random.Generator) -> list[Callable[[np.ndarray], np.ndarray]]:
+    """What is done to one cut's samples, in order."""
+    room = partial(reverberate, generator=generator)
+    chances = (room, config.reverb_probability), (narrow_band, config.narrowband_probability)
+    return [effect for effect, chance in chances if chance and generator.random() < chance]
+
+
+def reverberate(samples: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """(n,) as heard across a random room, at the same level and with no delay.
+
+    lhotse's own generator of rooms needs torchaudio and draws from the global state, so it is given Polack's model:
+    the direct sound, and then noise that falls by 60 dB in the reverberation time.
+    """
+    from lhotse.augmentation import ReverbWithImpulseResponse
+
+    length = round(generator.uniform(*REVERBERATION_SECONDS) * SAMPLE_RATE)
+    tail = generator.standard_normal(length) * 10 ** (-3 * np.arange(length) / length)
+    tail *= 10 ** (-generator.uniform(*DIRECT_TO_REVERBERANT_DB) / 20) / np.linalg.norm(tail)
+    response = np.concatenate([[1.0], tail]).astype(np.float32)[None]
+    return ReverbWithImpulseResponse(rir_generator=lambda nsource: response)(samples[None], SAMPLE_RATE)[0]
+
+
+def narrow_band(samples: np.ndarray) -> np.ndarray:
+    """(n,) as over a telephone: 8 kHz and 8-bit μ-law. This is lhotse's `Narrowband`, which needs torchaudio."""
+    narrow = resample(samples, Fraction(8000, SAMPLE_RATE)).clip(-1, 1)
+    levels = np.round(127.5 * np.log1p(255 * np.abs(narrow)) / math.log(256)) / 127.5
+    decoded = (np.sign(narrow) * (256**levels - 1) / 255).astype(np.float32)
+    return resample(decoded, Fraction(SAMPLE_RATE, 8000))[: len(samples)]
 
 
 def mix_noise(features: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndarray:
@@ -49,12 +100,19 @@ def spec_augment(features: np.ndarray, config: DataConfig, generator: np.random.
     warp, mask = generator.random(2) < config.spec_aug_probability
     features = _warp(features, config.spec_aug_time_warp_factor, generator) if warp else features.copy()
     if mask:
-        mean = features.mean()
-        _mask(features.T, config.spec_aug_freq_masks, config.spec_aug_freq_width, mean, generator)
-        budget = config.spec_aug_time_share * len(features)
-        count = min(config.spec_aug_time_masks, math.ceil(budget / config.spec_aug_time_width))
-        _mask(features, count, min(config.spec_aug_time_width, int(budget / max(count, 1))), mean, generator)
+        frames, bins = draw_masks(features.shape, config, generator)
+        features[frames] = features[:, bins] = features.mean()
     return features
+
+
+def draw_masks(
+    shape: tuple[int, ...], config: DataConfig | Masking, generator: np.random.Generator, time_ratio: float = 1.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which frames (T,) and which bins (F,) SpecAugment hides. `time_ratio` multiplies the number of time masks."""
+    bins = _spans(shape[1], config.spec_aug_freq_masks, config.spec_aug_freq_width, generator)
+    budget = min(1.0, config.spec_aug_time_share * time_ratio) * shape[0]
+    count = min(int(config.spec_aug_time_masks * time_ratio), math.ceil(budget / config.spec_aug_time_width))
+    return _spans(shape[0], count, min(config.spec_aug_time_width, int(budget / max(count, 1))), generator), bins
 
 
 def _log_energy(features: np.ndarray) -> float:
@@ -82,8 +140,10 @@ def _resize(features: np.ndarray, frames: int) -> np.ndarray:
     return np.einsum("tk,tkf->tf", weights, features.take(neighbours.astype(np.intp), axis=0, mode="clip"))
 
 
-def _mask(rows: np.ndarray, count: int, width_limit: int, value: float, generator: np.random.Generator) -> None:
+def _spans(size: int, count: int, width_limit: int, generator: np.random.Generator) -> np.ndarray:
+    hidden = np.zeros(size, bool)
     for _ in range(count if width_limit > 0 else 0):
         width = generator.integers(width_limit)
-        first = generator.integers(len(rows) - width + 1)
-        rows[first : first + width] = value
+        first = generator.integers(size - width + 1)
+        hidden[first : first + width] = True
+    return hidden

@@ -1,5 +1,7 @@
 """The data flags of training and decoding."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +57,13 @@ class DataConfig:
     concatenate_cuts: bool = option(False, "icefall's flag; only false is possible")
     duration_factor: float = option(1.0, "icefall's flag for --concatenate-cuts; only 1 is possible")
     gap: float = option(1.0, "icefall's flag for --concatenate-cuts; only 1 is possible")
+    worker_timeout: float = option(60.0, "replace a worker that keeps a batch waiting for this many seconds", above=0)
+
+    add_data: tuple[Path, ...] = option((), "another prepared folder to use beside --data-dir; can be repeated")
+    data_weights: str | None = option(None, "each folder's share of an epoch, such as 3,1 (default: by their sizes)")
+    exclude: Path | None = option(None, "utterances not to train on: an id on each line, or `check-data --json` output")
+    reverb_probability: float = option(0.0, "chance that a cut is heard across a random room", minimum=0, maximum=1)
+    narrowband_probability: float = option(0.0, "chance that a cut is heard over a telephone", minimum=0, maximum=1)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -71,6 +80,20 @@ class DataConfig:
             raise UserError("--mini-libri and --full-libri are both true. Choose one.")
         if self.max_utterance_duration is not None and self.max_utterance_duration < self.min_utterance_duration:
             raise UserError("--max-utterance-duration is below --min-utterance-duration, so no cut would be left.")
+
+    @property
+    def weights(self) -> list[float] | None:
+        """--data-weights, for --data-dir and then each --add-data."""
+        if self.data_weights is None:
+            return None
+        with suppress(ValueError):
+            weights = [float(part) for part in self.data_weights.split(",")]
+            if len(weights) == 1 + len(self.add_data) and all(0 < weight < math.inf for weight in weights):
+                return weights
+        raise UserError(
+            f"--data-weights needs {1 + len(self.add_data)} positive number(s) and commas between, for --data-dir "
+            f"and then each --add-data, not {self.data_weights!r}."
+        )
 
     @property
     def batch_seconds(self) -> float:
