@@ -1,7 +1,7 @@
 """What training minimises: the simple loss, the pruned loss and, optionally, CTC, for each utterance."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import torch
@@ -10,10 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from icefall_stable import losses
 from icefall_stable.constants import BLANK
+from icefall_stable.data.augment import Masking
 from icefall_stable.data.batch import Batch
 from icefall_stable.model.encoder import Progress
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
+from icefall_stable.training.step.consistency import consistency_losses, two_views
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LOSS_NAMES = ("loss", "simple_loss", "pruned_loss", "ctc_loss")
@@ -33,6 +35,12 @@ class LossConfig:
     delay_penalty: float = option(0.0, "reward for emitting early, applied after twice --warm-step", minimum=0)
     warm_step: int = option(3000, "steps of layer warm-up; the pruned loss has full weight after twice this", minimum=0)
     loss_backend: str = option("auto", "what runs the losses", choices=("auto", "native", "k2", "torch"))
+    use_cr_ctc: bool = option(
+        False, "CR-CTC: train on two masked views of each utterance, whose CTC outputs must agree"
+    )
+    cr_loss_scale: float = option(0.2, "weight of that agreement, reached at --warm-step", minimum=0)
+    time_mask_ratio: float = option(2.5, "the views have this many times SpecAugment's time masks", above=0, maximum=10)
+    view_masks: Masking = field(default_factory=Masking)  # filled from the data flags of the same names
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -81,7 +89,10 @@ class ModelOutputs:
 
 @dataclass(frozen=True)
 class UtteranceLosses:
-    """`terms` is (4, N), in the order of LOSS_NAMES. `lattice` has the occupancies and the band."""
+    """`terms` is (4, N), in the order of LOSS_NAMES. `lattice` has the occupancies and the band.
+
+    With CR-CTC the terms are means over an utterance's two views, and the consistency loss is part of the total.
+    """
 
     terms: Tensor
     lattice: losses.TransducerLosses
@@ -108,6 +119,9 @@ class Objective:
     def __call__(self, examples: Examples, step: int | None) -> UtteranceLosses:
         """The losses with the warm-up of `step`. Validation passes None."""
         config, output = self.config, self.model.joiner.output_linear
+        if config.use_cr_ctc:
+            views = two_views(examples.batch, config.view_masks, config.time_mask_ratio, step)
+            examples = Examples(views, examples.tokens * 2)
         outputs = self.run_model(examples, step)
         with losses.use_backend(config.loss_backend):
             lattice = losses.transducer_losses(
@@ -134,7 +148,13 @@ class Objective:
             + config.pruned_loss_scale(step) * lattice.pruned
             + config.ctc_loss_scale * ctc
         )
-        return UtteranceLosses(torch.stack([total, lattice.simple, lattice.pruned, ctc]), lattice)
+        if not config.use_cr_ctc or outputs.ctc_logits is None:
+            return UtteranceLosses(torch.stack([total, lattice.simple, lattice.pruned, ctc]), lattice)
+        frames = outputs.boundary[:, 3].to(self.device, non_blocking=True)
+        consistency = consistency_losses(outputs.ctc_logits.float().log_softmax(dim=-1), frames)
+        total = total + min(1.0, config.warmup(step)) * config.cr_loss_scale * consistency
+        terms = torch.stack([total, lattice.simple, lattice.pruned, ctc])
+        return UtteranceLosses(terms.unflatten(1, (2, -1)).mean(dim=1), lattice)
 
     def run_model(self, examples: Examples, step: int | None) -> ModelOutputs:
         model, batch = self.model, examples.batch
