@@ -20,7 +20,7 @@ from icefall_stable.training.step.loss_scale import LossScale
 from icefall_stable.training.step.metrics import Totals
 from icefall_stable.training.step.objective import Examples, Objective
 from icefall_stable.training.step.optimizer import make_optimizer, set_schedule
-from icefall_stable.training.step.passes import Passes
+from icefall_stable.training.step.passes import Accumulation, Passes
 from icefall_stable.training.step.ranks import Ranks
 
 
@@ -77,6 +77,7 @@ class TrainingStep:
         self.passes = Passes(
             Objective(model, config.loss, config.optim.precision),
             measure_gradient=config.safety.guard or self.loss_scale.enabled,
+            accumulation=Accumulation(config.optim.accum_grad, config.data.batch_seconds),
         )
 
     def run(self, examples: Examples, step: int, epoch: int, report: RankReport | None = None) -> StepResult:
@@ -133,20 +134,18 @@ class TrainingStep:
             self.guard.expect_larger_gradients()
 
     def _compute_gradient(self, examples: Examples, step: int, report: RankReport) -> None:
-        # With broken weights any utterance may fail, and none of them would be to blame.
-        report.weights_fault = self.weights_fault()
-        if report.weights_fault:
-            return
         try:
             examples, report.incidents = self.screen(examples)
         except UserError as error:
             report.user_error = str(error)  # raised on all ranks together
             return
         triage = Triage(self.passes, self.loss_scale, step, self._seed(step), report)
-        if self.config.safety.guard:
-            triage.compute_gradient(examples, self.guard.usual_norm, self.guard.norm_limit)
-        else:
+        if not self.config.safety.guard:
             triage.compute_unchecked_gradient(examples)
+            return
+        triage.weights_fault = self.weight_check.start()
+        triage.compute_gradient(examples, self.guard.usual_norm, self.guard.norm_limit)
+        report.weights_fault = triage.weights_fault()
 
     def _record(self, examples: Examples, step: int, epoch: int, report: RankReport) -> None:
         for incident in report.incidents:

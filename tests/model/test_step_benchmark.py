@@ -21,6 +21,6 @@ def test_the_floor_comes_from_icefalls_arithmetic():
 def test_the_guards_cost_comes_from_steps_with_and_without_it(monkeypatch):
     monkeypatch.setitem(step_benchmark.WORKLOADS, "tiny", Workload(20, 2, 40, 3, 0.1))
     checks = []
-    monkeypatch.setattr(WeightCheck, "fault", lambda self: checks.append(self))
+    monkeypatch.setattr(WeightCheck, "start", lambda self: checks.append(self) or (lambda: None))
     costs = guard_costs(BenchmarkConfig(seconds=0.0), "tiny")
     assert (len(costs), len(checks), len(set(checks))) == (3, 5, 1)

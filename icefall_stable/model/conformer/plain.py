@@ -18,6 +18,7 @@ from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
 from icefall_stable.model.encoder import Encoder, padding_mask
 from icefall_stable.model.fast_paths import is_compiling
 from icefall_stable.model.scaled import ScaledDepthwiseConv, ScaledLinear, ScaledPointwiseConv
+from icefall_stable.transfer import to_device
 
 _MIN_LAYER_WEIGHT = 0.1  # of a layer at the start of warm-up, or when it is dropped
 
@@ -152,7 +153,7 @@ class PlainConformer(Encoder):
         """
         if not (torch.jit.is_tracing() or is_compiling()):
             self._check(features, lengths)
-        lengths = lengths.to(features.device, torch.int64)
+        lengths = to_device(lengths.long(), features.device)
         frames = self.output_frames(lengths)
         return self._encode(features, lengths, frames, self.progress.warmup if warmup is None else warmup), frames
 

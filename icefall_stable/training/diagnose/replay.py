@@ -15,7 +15,7 @@ from icefall_stable.training.guard.screening import describe_bad_features
 from icefall_stable.training.guard.triage import describe_error, outliers
 from icefall_stable.training.guard.weights import ScaleWatch
 from icefall_stable.training.step.objective import Examples, Objective
-from icefall_stable.training.step.passes import Pass, Passes, seed_everything, tensor_norms
+from icefall_stable.training.step.passes import Accumulation, Pass, Passes, seed_everything, tensor_norms
 
 _CHECK_AUDIO = "Listen to the recording, run `icefall-stable check-data`, and compute its features again."
 _INSPECT = "Run `icefall-stable inspect` on the dump, and repair a checkpoint with `inspect --repair`."
@@ -71,7 +71,8 @@ def _bad_parameters(model: torch.nn.Module) -> list[Finding]:
 class _Replayer:
     def __init__(self, dump: Dump, objective: Objective, examples: Examples) -> None:
         self.dump, self.objective, self.examples = dump, objective, examples
-        self.passes = Passes(objective)
+        accumulation = Accumulation(dump.config.optim.accum_grad, dump.config.data.batch_seconds)
+        self.passes = Passes(objective, accumulation=accumulation)
         self.loss_scale = dump.loss_scale if objective.precision == "fp16" else 1.0
 
     def findings(self) -> list[Finding]:

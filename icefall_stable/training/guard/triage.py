@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_low
@@ -59,6 +59,8 @@ class Triage:
     step: int
     seed: int
     report: RankReport
+    # With broken weights any utterance may fail, and none is to blame. Asking before the first pass would stall a GPU.
+    weights_fault: Callable[[], str | None] = lambda: None
 
     def compute_gradient(self, examples: Examples, usual_norm: float, norm_limit: float) -> None:
         """Leave a finite gradient in the parameters, or none, and say in the report what was done."""
@@ -67,8 +69,12 @@ class Triage:
             try:
                 result = self._run(examples, self.loss_scale.value)
             except Exception as error:
+                if self.weights_fault():
+                    break
                 examples = self._without_raising_utterances(examples, error)
                 continue
+            if self.weights_fault():
+                break
             if result.non_finite or result.out_of_memory:
                 examples = self._without_failed_utterances(examples, result)
                 continue

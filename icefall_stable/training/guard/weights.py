@@ -1,12 +1,14 @@
 """Watching the weights: values that mean divergence, and log-scales that drift towards overflow."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.step.passes import tensor_norms
+from icefall_stable.transfer import fetch_later
 
 # Eve holds a tensor's RMS near 0.1, and cannot push it past lr / weight_decay, which is 3 by default.
 MAX_WEIGHT_RMS = 30.0
@@ -25,7 +27,14 @@ class WeightCheck:
         self.limits = torch.where(self.root_sizes > 1, MAX_WEIGHT_RMS, _MAX_LOG_SCALE)
 
     def fault(self) -> str | None:
-        rms = tensor_norms(self.tensors).cpu() / self.root_sizes
+        return self.start()()
+
+    def start(self) -> Callable[[], str | None]:
+        """Queue the measurement. Calling the result gives the fault, so a pass in between can do the waiting."""
+        norms = fetch_later(tensor_norms(self.tensors))
+        return cache(lambda: self._describe(norms() / self.root_sizes))
+
+    def _describe(self, rms: Tensor) -> str | None:
         bad = (~(rms <= self.limits)).nonzero().flatten().tolist()
         if not bad:
             return None

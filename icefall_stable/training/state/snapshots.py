@@ -1,21 +1,30 @@
 """Healthy states that a rollback can return to."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from icefall_stable.transfer import copies_on_host
+
 
 def on_cpu(value: Any) -> Any:
     """A deep copy of a state dict, with its tensors on the CPU."""
+    tensors: list[Tensor] = []
+    _map_tensors(tensors.append, value)
+    copies = iter(copies_on_host(tensors))
+    return _map_tensors(lambda _: next(copies), value)
+
+
+def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
+        return function(value)
     if isinstance(value, Mapping):
-        return {key: on_cpu(item) for key, item in value.items()}
-    return [on_cpu(item) for item in value] if isinstance(value, list) else value
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    return [_map_tensors(function, item) for item in value] if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)

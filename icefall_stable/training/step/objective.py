@@ -1,7 +1,8 @@
 """What training minimises: the simple loss, the pruned loss and, optionally, CTC, for each utterance."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -16,6 +17,7 @@ from icefall_stable.model.encoder import Progress
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
 from icefall_stable.training.step.consistency import consistency_losses, two_views
+from icefall_stable.transfer import to_device
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LOSS_NAMES = ("loss", "simple_loss", "pruned_loss", "ctc_loss")
@@ -67,6 +69,11 @@ class Examples:
     @property
     def cut_ids(self) -> list[str]:
         return self.batch.cut_ids
+
+    @cached_property
+    def decoder_input(self) -> Tensor:
+        """(N, S + 1): blank, then the tokens, padded with blanks."""
+        return pad_sequence([torch.tensor([BLANK, *row]) for row in self.tokens], batch_first=True, padding_value=BLANK)
 
     def select(self, indices: Sequence[int]) -> "Examples":
         if list(indices) == list(range(len(self))):
@@ -120,7 +127,8 @@ class Objective:
         """The losses with the warm-up of `step`. Validation passes None."""
         config, output = self.config, self.model.joiner.output_linear
         if config.use_cr_ctc:
-            views = two_views(examples.batch, config.view_masks, config.time_mask_ratio, step)
+            batch = replace(examples.batch, features=to_device(examples.batch.features, self.device))
+            views = two_views(batch, config.view_masks, config.time_mask_ratio, step)
             examples = Examples(views, examples.tokens * 2)
         outputs = self.run_model(examples, step)
         with losses.use_backend(config.loss_backend):
@@ -131,8 +139,8 @@ class Objective:
                 outputs.lm,
                 output.get_weight(),
                 output.get_bias(),
-                outputs.symbols,
-                outputs.boundary,
+                examples.decoder_input[:, 1:],  # these two are on the host, where the losses check them
+                self._boundary(examples),
                 termination_symbol=BLANK,
                 s_range=config.prune_range,
                 bounds=config.prune_bounds,
@@ -141,6 +149,8 @@ class Objective:
                 am_only_scale=config.am_scale,
                 delay_penalty=config.delay_penalty if config.warmup(step) >= 2 else 0.0,
                 expect_pruned_grad=config.pruned_loss_scale(step) > 0,
+                activation=self.model.joiner.activation,
+                product_dtype=AUTOCAST_TYPES.get(self.precision) if self.device.type == "cuda" else None,
             )
             ctc = self._ctc_losses(outputs, examples)
         total = (
@@ -150,18 +160,17 @@ class Objective:
         )
         if not config.use_cr_ctc or outputs.ctc_logits is None:
             return UtteranceLosses(torch.stack([total, lattice.simple, lattice.pruned, ctc]), lattice)
-        frames = outputs.boundary[:, 3].to(self.device, non_blocking=True)
-        consistency = consistency_losses(outputs.ctc_logits.float().log_softmax(dim=-1), frames)
+        consistency = consistency_losses(outputs.ctc_logits.float().log_softmax(dim=-1), outputs.boundary[:, 3])
         total = total + min(1.0, config.warmup(step)) * config.cr_loss_scale * consistency
         terms = torch.stack([total, lattice.simple, lattice.pruned, ctc])
         return UtteranceLosses(terms.unflatten(1, (2, -1)).mean(dim=1), lattice)
 
     def run_model(self, examples: Examples, step: int | None) -> ModelOutputs:
         model, batch = self.model, examples.batch
-        decoder_input, boundary = self._targets(examples.tokens, self._frames(examples))
+        decoder_input = to_device(examples.decoder_input, self.device)
         model.encoder.set_progress(Progress(step, self.config.warmup(step)))
         with self._autocast():
-            encoder_out, _ = model.encoder(batch.features.to(self.device), batch.lengths)
+            encoder_out, _ = model.encoder(to_device(batch.features, self.device), batch.lengths)
             decoder_out = model.decoder(decoder_input)
             return ModelOutputs(
                 model.simple_am_proj(encoder_out),
@@ -170,7 +179,7 @@ class Objective:
                 model.joiner.decoder_proj(decoder_out),
                 model.ctc_output(encoder_out) if model.ctc_output and self.config.ctc_loss_scale else None,
                 decoder_input[:, 1:],
-                boundary,
+                to_device(self._boundary(examples), self.device),
             )
 
     def _frames(self, examples: Examples) -> Tensor:
@@ -180,13 +189,12 @@ class Objective:
         dtype = AUTOCAST_TYPES.get(self.precision)
         return torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None)
 
-    def _targets(self, tokens: list[list[int]], frames: Tensor) -> tuple[Tensor, Tensor]:
-        """The decoder's input (N, S + 1), which is blank followed by the tokens, and the boundary (N, 4)."""
-        rows = [torch.tensor([BLANK, *row]) for row in tokens]
-        boundary = torch.zeros(len(tokens), 4, dtype=torch.int64)
-        boundary[:, 2] = torch.tensor([len(row) for row in tokens])
-        boundary[:, 3] = frames
-        return pad_sequence(rows, batch_first=True, padding_value=BLANK).to(self.device), boundary.to(self.device)
+    def _boundary(self, examples: Examples) -> Tensor:
+        """(N, 4), on the host."""
+        boundary = torch.zeros(len(examples), 4, dtype=torch.int64)
+        boundary[:, 2] = torch.tensor([len(row) for row in examples.tokens])
+        boundary[:, 3] = self._frames(examples)
+        return boundary
 
     def _ctc_losses(self, outputs: ModelOutputs, examples: Examples) -> Tensor:
         """(N,) CTC losses. An utterance with too few frames, which screening has named, has no CTC term."""
@@ -194,6 +202,6 @@ class Objective:
             return torch.zeros(len(examples), device=self.device)
         log_probs = outputs.ctc_logits.float().log_softmax(dim=-1).transpose(0, 1)
         frames, lengths = self._frames(examples), torch.tensor([len(row) for row in examples.tokens])
-        ctc = losses.ctc_loss(log_probs, outputs.symbols, frames, lengths, blank=BLANK, reduction="none")
+        ctc = losses.ctc_loss(log_probs, examples.decoder_input[:, 1:], frames, lengths, blank=BLANK, reduction="none")
         too_few_frames = torch.tensor([ctc_frames_needed(row) for row in examples.tokens]) > frames
-        return ctc.masked_fill(too_few_frames.to(self.device), 0.0)
+        return ctc.masked_fill(to_device(too_few_frames, self.device), 0.0)

@@ -36,6 +36,7 @@ class OptimConfig:
     scalar_min: float = option(-10.0, "lower end of the clamp")
     scalar_max: float = option(2.0, "upper end of the clamp")
     precision: str = option("fp32", "type of the model's arithmetic", choices=("fp32", "bf16", "fp16"))
+    accum_grad: int = option(1, "make each update from this many batches of --max-duration", minimum=1, maximum=1024)
     # A checkpoint holds the flags beside icefall's entries, where "optimizer" is the state.
     optimizer_name: str = option(
         "eve", "each family has its own default", choices=tuple(OPTIMIZERS), aliases=["--optimizer"]

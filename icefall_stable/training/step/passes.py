@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -25,6 +26,22 @@ class Pass:
     non_finite: dict[int, str] = field(default_factory=dict)
     out_of_memory: dict[int, str] = field(default_factory=dict)
     pieces_after_split: int = 0
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """--accum-grad: a batch is `count` times the usual size, and runs in pieces of at most `seconds`."""
+
+    count: int = 1
+    seconds: float = math.inf
+
+    def pieces(self, indices: list[int], longest_seconds: float) -> list[list[int]]:
+        """Equal pieces. There are more than `count` if whole utterances do not fit otherwise."""
+        if self.count == 1:
+            return [indices]
+        fitting = max(1, int(min(len(indices), self.seconds / max(longest_seconds, 1e-3))))
+        count = max(self.count, math.ceil(len(indices) / fitting))
+        return [indices[start:end] for start, end in pairwise(len(indices) * n // count for n in range(count + 1))]
 
 
 def seed_everything(seed: int) -> None:
@@ -58,9 +75,12 @@ def tensor_norms(tensors: Sequence[Tensor]) -> Tensor:
 class Passes:
     """Runs the objective. The same examples, step and seed give the same pass, which is what makes dumps replay."""
 
-    def __init__(self, objective: Objective, measure_gradient: bool = True) -> None:
+    def __init__(
+        self, objective: Objective, measure_gradient: bool = True, accumulation: Accumulation | None = None
+    ) -> None:
         self.objective = objective
         self.measure_gradient = measure_gradient
+        self.accumulation = accumulation or Accumulation()
         self.parameters = [parameter for parameter in objective.model.parameters() if parameter.requires_grad]
 
     def gradients(self) -> list[Tensor]:
@@ -94,8 +114,8 @@ class Passes:
                 result.pieces_after_split = len(pieces)
         if pieces:
             self.scale_gradients(1 / loss_scale)
-            result.gradient_norm = self._gradient_norm()
-            self._add_losses(result, examples, [index for piece in pieces for index in piece], torch.cat(terms, dim=1))
+            result.gradient_norm, losses = self._read(torch.cat(terms, dim=1))
+            self._add_losses(result, examples, [index for piece in pieces for index in piece], losses)
         return result
 
     def norms_alone(self, examples: Examples, step: int, seed: int, loss_scale: float = 1.0) -> list[float | None]:
@@ -111,10 +131,14 @@ class Passes:
     def _first_pieces(self, examples: Examples) -> list[list[int]]:
         if len(examples) == 0:
             return []
-        longest = int(examples.batch.lengths.max()) // self.objective.model.encoder.subsampling_factor
+        encoder, feature_frames = self.objective.model.encoder, int(examples.batch.lengths.max())
+        longest = feature_frames // encoder.subsampling_factor
         alone = [index for index, row in enumerate(examples.tokens) if len(row) > max(_OUTLIER_TOKENS, 2 * longest)]
         together = [index for index in range(len(examples)) if index not in alone]
-        return [piece for piece in (together, *([index] for index in alone)) if piece]
+        pieces = [together]
+        if torch.is_grad_enabled():
+            pieces = self.accumulation.pieces(together, feature_frames / encoder.front_end.frames_per_second)
+        return [piece for piece in (*pieces, *([index] for index in alone)) if piece]
 
     def _run_pieces(
         self, examples: Examples, pieces: list[list[int]], step: int | None, loss_scale: float
@@ -136,13 +160,16 @@ class Passes:
             (losses.total.sum() * loss_scale).backward()
         return losses.terms.detach()
 
-    def _gradient_norm(self) -> float:
+    def _read(self, terms: Tensor) -> tuple[float, list[list[float]]]:
+        """The gradient's norm, and each utterance's losses from (4, N). This is a step's one wait for a GPU."""
         gradients = self.gradients() if self.measure_gradient else []
-        return float(tensor_norms(gradients).norm()) if gradients else 0.0
+        norm = tensor_norms(gradients).norm() if gradients else terms.new_zeros(())
+        values = torch.cat([norm[None], terms.flatten()]).cpu()
+        return float(values[0]), values[1:].view(terms.shape).T.tolist()
 
-    def _add_losses(self, result: Pass, examples: Examples, order: list[int], terms: Tensor) -> None:
+    def _add_losses(self, result: Pass, examples: Examples, order: list[int], terms: list[list[float]]) -> None:
         frames = (examples.batch.lengths // self.objective.model.encoder.subsampling_factor).tolist()
-        for index, values in zip(order, terms.T.tolist(), strict=True):
+        for index, values in zip(order, terms, strict=True):
             losses = dict(zip(LOSS_NAMES, values, strict=True))
             if all(map(math.isfinite, values)):
                 result.totals += Totals(**losses, frames=frames[index], utterances=1)
