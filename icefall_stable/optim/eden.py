@@ -1,4 +1,4 @@
-"""The learning-rate schedule that goes with Eve."""
+"""The learning-rate schedule that goes with Eve and ScaledAdam."""
 
 import logging
 from collections.abc import Mapping
@@ -12,13 +12,25 @@ logger = logging.getLogger(__name__)
 class Eden:
     """lr = initial_lr * (1 + (batch / lr_batches)²)^(-1/4) * (1 + (epoch / lr_epochs)²)^(-1/4).
 
+    Over the first `warmup_batches`, a further factor rises from `warmup_start` to 1; a Zipformer has 500 and 0.1.
     `epoch` counts finished epochs. Call `step_batch` before each step and `step_epoch` before each epoch.
     """
 
-    def __init__(self, optimizer: Optimizer, lr_batches: float, lr_epochs: float, verbose: bool = False) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lr_batches: float,
+        lr_epochs: float,
+        verbose: bool = False,
+        warmup_batches: float = 0.0,
+        warmup_start: float = 0.5,
+    ) -> None:
         if not (lr_batches > 0 and lr_epochs > 0):
             raise ValueError(f"lr_batches and lr_epochs must be positive, not {lr_batches} and {lr_epochs}")
+        if not 0 <= warmup_start <= 1:
+            raise ValueError(f"warmup_start must be between 0 and 1, not {warmup_start}")
         self.optimizer = optimizer
+        self.warmup_batches, self.warmup_start = warmup_batches, warmup_start
         self.lr_batches = lr_batches
         self.lr_epochs = lr_epochs
         self.verbose = verbose
@@ -28,7 +40,8 @@ class Eden:
 
     def get_lr(self) -> list[float]:
         slowdown = (1 + (self.batch / self.lr_batches) ** 2) * (1 + (self.epoch / self.lr_epochs) ** 2)
-        return [base * slowdown**-0.25 for base in self.base_lrs]
+        to_go = 1 - self.batch / self.warmup_batches if self.batch < self.warmup_batches else 0.0
+        return [base * slowdown**-0.25 * (1 - to_go * (1 - self.warmup_start)) for base in self.base_lrs]
 
     def get_last_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
@@ -47,7 +60,8 @@ class Eden:
         return {"base_lrs": list(self.base_lrs), "epoch": self.epoch, "batch": self.batch}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.base_lrs, self.epoch, self.batch = list(state["base_lrs"]), state["epoch"], state["batch"]
+        self.base_lrs = list(state.get("base_lrs", self.base_lrs))  # icefall's Zipformer recipe saves none
+        self.epoch, self.batch = state["epoch"], state["batch"]
         self._set_lrs()
 
     def _set_lrs(self) -> None:

@@ -1,0 +1,129 @@
+"""The work of ScaledAdam that touches every element, for all tensors of a group at once."""
+
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+import torch
+from torch import Tensor
+
+from icefall_stable.native.library import load_library
+
+_ROW = 256
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The first three are sums over each tensor. The others are what `measure` gathered, for `update` to use again."""
+
+    param_squares: Tensor
+    grad_squares: Tensor
+    products: Tensor
+    gathered: tuple[Tensor, ...]
+
+
+class FlatTensors:
+    """Parameters with two running averages, each of which is one matrix in which a tensor has whole rows.
+
+    A factor for each tensor then broadcasts over rows, so the number of kernels does not depend on that of tensors.
+    The tensors are sorted by shape. On the CPU a native kernel reads them where they are.
+    """
+
+    def __init__(self, params: list[Tensor]) -> None:
+        def kind(index: int) -> tuple[str, tuple[int, ...]]:
+            return str(params[index].dtype), tuple(params[index].shape)
+
+        order = sorted(range(len(params)), key=kind)
+        self.given, self.params = params, [params[index] for index in order]
+        self.device, self.dtype = params[0].device, torch.promote_types(params[0].dtype, torch.float32)
+        self.alike: dict[int, slice] = {}  # from the given index of the first tensor of each shape, to all of them
+        for _, run in groupby(range(len(order)), key=lambda place: kind(order[place])):
+            places = list(run)
+            self.alike[order[places[0]]] = slice(places[0], places[-1] + 1)
+
+        sizes = torch.tensor([param.numel() for param in self.params])
+        rows = (sizes + _ROW - 1).div(_ROW, rounding_mode="floor")
+        self.starts = [0, *accumulate(rows.tolist())]
+        self.squares, self.delta = self.zeros(self.starts[-1], _ROW), self.zeros(self.starts[-1], _ROW)
+        self.scalars = [param for param in self.params if param.numel() == 1]
+        # For each tensor its rows, filled up with the index of a spare zero. Adding these up needs no atomics.
+        offsets = torch.arange(int(rows.max()))
+        own_rows = (torch.tensor(self.starts[:-1])[:, None] + offsets).masked_fill(offsets >= rows[:, None], -1)
+        self.own_rows, self.owners, self.sizes, self.is_scalar = (
+            tensor.to(self.device, non_blocking=True)
+            for tensor in (own_rows, torch.repeat_interleave(rows)[:, None], sizes.clamp(min=1), sizes == 1)
+        )
+
+    def __len__(self) -> int:
+        return len(self.params)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, device=self.device, dtype=self.dtype)
+
+    def stack_in(self, flat: Tensor, members: slice) -> Tensor:
+        """A view (tensors, *shape) of neighbours that have one shape."""
+        param, count = self.params[members.start], members.stop - members.start
+        rows = flat[self.starts[members.start] : self.starts[members.stop]]
+        return rows.view(count, rows.numel() // count)[:, : param.numel()].view(count, *param.shape)
+
+    def measure(self) -> Sums:
+        grads = [param.grad for param in self.params]
+        if any(grad is not None and grad.is_sparse for grad in grads):
+            raise RuntimeError("ScaledAdam does not support sparse gradients")
+        if self._suits_kernel(grads) and (library := load_library("optim")):
+            rows = zip(self.params, grads, self.starts, strict=False)
+            table = torch.tensor(
+                [(p.data_ptr(), 0 if g is None else g.data_ptr(), s * _ROW, p.numel()) for p, g, s in rows]
+            )
+            sums = self.zeros(3, len(self))
+            library.call("scaled_adam_measure", table, len(self), sums)
+            return Sums(sums[0], sums[1], sums[2], (table,))
+        param, grad = self._gather(list(self.params)), self._gather(grads)
+        by_row = torch.stack([param.norm(dim=1).square(), grad.norm(dim=1).square(), (param * grad).sum(1)])
+        sums = torch.nn.functional.pad(by_row, (0, 1))[:, self.own_rows].sum(2)
+        return Sums(sums[0], sums[1], sums[2], (param, grad))
+
+    def update(
+        self,
+        sums: Sums,
+        clip: Tensor,
+        rates: Tensor,
+        growth: Tensor | None,
+        betas: tuple[float, float],
+        eps: float,
+        scalar_max: float,
+    ) -> None:
+        """With g = clip * gradient: v follows g², delta follows rate * g / (√v + eps) + growth * θ, and θ += delta."""
+        beta1, beta2 = betas
+        if len(sums.gathered) == 1 and (library := load_library("optim")):
+            settings = map(float, (clip, beta1, beta2, eps, scalar_max))
+            library.call(
+                "scaled_adam_update", *sums.gathered, len(self), self.squares, self.delta, rates, growth, *settings
+            )
+            return
+        param, grad = sums.gathered
+        grad.mul_(clip).masked_fill_(clip == 0, 0.0)
+        self.squares.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        self.delta.mul_(beta1).addcmul_(grad.div_(self.squares.sqrt().add_(eps)), rates[self.owners], value=1 - beta1)
+        if growth is not None:
+            self.delta.addcmul_(param, growth[self.owners], value=1 - beta1)
+        torch._foreach_add_(self.params, self._views(self.delta))
+        if self.scalars:
+            clamped = torch.cat([scalar.view(1) for scalar in self.scalars]).clamp_(-scalar_max, scalar_max)
+            torch._foreach_zero_(self.scalars)  # old versions of torch have no batched copy or clamp
+            torch._foreach_add_(
+                self.scalars, [value.view_as(s) for value, s in zip(clamped, self.scalars, strict=True)]
+            )
+
+    def _suits_kernel(self, grads: list[Tensor | None]) -> bool:
+        tensors = (*self.params, *(grad for grad in grads if grad is not None))
+        return all(tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        return [view for members in self.alike.values() for view in self.stack_in(flat, members).unbind()]
+
+    def _gather(self, tensors: list[Tensor | None]) -> Tensor:
+        flat = torch.zeros_like(self.delta)
+        pairs = [(view, tensor) for view, tensor in zip(self._views(flat), tensors, strict=True) if tensor is not None]
+        if pairs:
+            torch._foreach_add_([view for view, _ in pairs], [tensor for _, tensor in pairs])
+        return flat
