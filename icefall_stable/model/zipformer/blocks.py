@@ -1,0 +1,105 @@
+"""The small parts of a Zipformer. Channels are always the last axis."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icefall_stable.model.zipformer.regularisers import keep_within, ramp
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv1d, nn.Conv2d, "Linear")
+
+DROPOUT = ramp(0.3, 0.1)
+_LEAST_BYPASS = ramp(0.9, 0.2)
+
+
+@dataclass(frozen=True)
+class Swoosh:
+    """softplus(x - shift) - 0.08 x - offset."""
+
+    shift: float
+    offset: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.softplus(x - self.shift) - 0.08 * x - self.offset
+
+    def then_linear(self, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The activation, a dropout mask (N, 1, C) and a linear layer."""
+        x = self(x)
+        return F.linear(x if mask is None else x * mask, weight, bias)
+
+
+SWOOSH_L = Swoosh(4.0, 0.035)
+SWOOSH_R = Swoosh(1.0, 0.313261687)
+
+
+class Linear(nn.Linear):
+    """With the accessors through which the losses and the searches read weights."""
+
+    def get_weight(self) -> Tensor:
+        return self.weight
+
+    def get_bias(self) -> Tensor | None:
+        return self.bias
+
+
+@torch.no_grad()
+def starting_at(scale: float, layer: Layer) -> Layer:
+    """`layer` with its initial weights multiplied by `scale`, and a bias to match."""
+    layer.weight.mul_(scale)
+    if layer.bias is not None:
+        layer.bias.uniform_(-0.1 * scale, 0.1 * scale)
+    return layer
+
+
+def keep_mask(like: Tensor, shape: tuple[int, ...], rate: float, rescale: bool = False) -> Tensor:
+    """Zeros at `rate`, drawn on the device. The others are ones, or with `rescale` have a mean of one overall."""
+    mask = like.new_empty(shape).bernoulli_(1 - rate)
+    return mask.div_(1 - rate) if rescale else mask
+
+
+def add_branch(x: Tensor, branch: Tensor, keep: Tensor | None) -> Tensor:
+    return x + branch if keep is None else torch.addcmul(x, branch, keep)
+
+
+class BiasNorm(nn.Module):
+    """x * exp(log_scale) / rms(x - bias)."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.tensor(1.0))
+        self.bias = nn.Parameter(torch.randn(dim) * 1e-4)
+
+    def forward(self, x: Tensor, count: float | None = None) -> Tensor:
+        log_scale = keep_within(self.log_scale, -1.5, 1.5, count)
+        return x * ((x - self.bias).square().mean(-1, keepdim=True).rsqrt() * log_scale.exp())
+
+
+class Bypass(nn.Module):
+    """A learned mix, for each channel, of a module's input and its output."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.bypass_scale = nn.Parameter(torch.full((dim,), 0.5))
+
+    def forward(self, before: Tensor, after: Tensor, count: float | None = None, keep: Tensor | None = None) -> Tensor:
+        """Utterances whose `keep` (N, 1, 1) is zero get `before`."""
+        share = keep_within(self.bypass_scale, _LEAST_BYPASS, 1.0, count)
+        return torch.lerp(before, after, share if keep is None else share * keep)
+
+
+class Downsample(nn.Module):
+    """A learned weighted mean of each `factor` frames. The last frame of the batch fills up the last group."""
+
+    def __init__(self, factor: int) -> None:
+        super().__init__()
+        self.factor = factor
+        self.bias = nn.Parameter(torch.zeros(factor))
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, frames, dim = x.shape
+        groups = (frames + self.factor - 1) // self.factor
+        x = torch.cat([x, x[:, -1:].expand(-1, groups * self.factor - frames, -1)], dim=1)
+        return (x.reshape(batch, groups, self.factor, dim) * self.bias.softmax(0).unsqueeze(1)).sum(2)

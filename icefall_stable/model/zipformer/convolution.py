@@ -1,0 +1,72 @@
+"""A layer's convolution module, whole or chunk-causal."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icefall_stable.model.zipformer.blocks import SWOOSH_R, starting_at
+from icefall_stable.model.zipformer.config import StackSizes
+from icefall_stable.model.zipformer.context import Context, Past
+from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, ramp
+
+_BALANCE_GATE = Balancer((ramp(0.05, 0.025, 8000), 1.0), (1.5, ramp(5.0, 10.0, 8000)))
+_BALANCE_CONVOLVED = Balancer((ramp(0.1, 0.05, 8000), 1.0), (ramp(0.2, 0.5), 10.0))
+_WHITEN_CONVOLVED = Whiten(ramp(7.5, 15.0))
+
+
+class Depthwise(nn.Conv1d):
+    """A convolution over time of each channel by itself, on (N, T, C)."""
+
+    def __init__(self, channels: int, kernel: int) -> None:
+        super().__init__(channels, channels, kernel, groups=channels)
+
+    def forward(self, x: Tensor, zeros: tuple[int, int] | None = None) -> Tensor:
+        """`zeros` are the frames of padding before and after. By default the kernel is centred."""
+        before, behind = zeros or (self.kernel_size[0] // 2,) * 2
+        x = x.transpose(1, 2)
+        x = x if before == behind else F.pad(x, (before - behind, 0))
+        return F.conv1d(x, self.weight, self.bias, padding=behind, groups=self.groups).transpose(1, 2)
+
+
+class ChunkCausalDepthwise(nn.Module):
+    """A causal half kernel, plus a whole kernel inside each chunk whose output has learned factors near the edges."""
+
+    def __init__(self, channels: int, kernel: int) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.chunkwise_conv_scale = nn.Parameter(torch.zeros(2, channels, kernel))
+        self.causal_conv = starting_at(1.0, Depthwise(channels, (kernel + 1) // 2))
+        self.chunkwise_conv = Depthwise(channels, kernel)
+
+    def forward(self, x: Tensor, chunk: int | None = None, past: Past | None = None) -> Tensor:
+        causal = self.causal_conv(past.joined(x), (0, 0)) if past else self.causal_conv(x, (self.kernel // 2, 0))
+        if chunk is None:
+            return torch.addcmul(causal, self.chunkwise_conv(x), self._edge_factors(x.size(1)))
+        batch, frames, channels = x.shape
+        chunks = F.pad(x, (0, 0, 0, -frames % chunk)).reshape(-1, chunk, channels)
+        inside = self.chunkwise_conv(chunks) * self._edge_factors(chunk)
+        return causal + inside.reshape(batch, -1, channels)[:, :frames]
+
+    def _edge_factors(self, frames: int) -> Tensor:
+        """(frames, C): one table counts from the chunk's start, and the other ends at its end."""
+        left, right = self.chunkwise_conv_scale.transpose(1, 2).unbind()
+        return 1 + F.pad(left, (0, 0, 0, frames))[:frames] + F.pad(right, (0, 0, frames, 0))[self.kernel :]
+
+
+class Convolution(nn.Module):
+    def __init__(self, sizes: StackSizes, causal: bool) -> None:
+        super().__init__()
+        self.dim, self.causal = sizes.dim, causal
+        self.in_proj = nn.Linear(sizes.dim, 2 * sizes.dim)
+        self.depthwise_conv = (ChunkCausalDepthwise if causal else Depthwise)(sizes.dim, sizes.kernel)
+        self.out_proj = starting_at(0.05, nn.Linear(sizes.dim, sizes.dim))
+
+    def forward(self, x: Tensor, context: Context, past: Past | None = None) -> Tensor:
+        count = context.count
+        x, gate = self.in_proj(x).split(self.dim, dim=2)
+        x = x * _BALANCE_GATE(gate, count).sigmoid()
+        if context.padding is not None:
+            x = x.masked_fill(context.padding, 0.0)
+        x = self.depthwise_conv(x, context.chunk, past) if self.causal else self.depthwise_conv(x)
+        x = _WHITEN_CONVOLVED(_BALANCE_CONVOLVED(x, count), count)
+        return SWOOSH_R.then_linear(x, self.out_proj.weight, self.out_proj.bias)

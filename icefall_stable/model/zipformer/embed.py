@@ -1,0 +1,91 @@
+"""From features at 100 frames a second to the first stack's input at 50. Images are (N, time, frequency, channels)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icefall_stable.model.zipformer.blocks import (
+    DROPOUT,
+    SWOOSH_L,
+    SWOOSH_R,
+    BiasNorm,
+    add_branch,
+    keep_mask,
+    starting_at,
+)
+from icefall_stable.model.zipformer.context import Past
+from icefall_stable.model.zipformer.layer import BALANCE_HIDDEN
+from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, ramp, scale_gradient
+
+BINS = 19  # what is left of the 80
+LOOK_AHEAD = 3  # frames, in ConvNeXt
+FRAMES_LOST = 7  # feature frames, to the three convolutions
+
+_BALANCE_FIRST = Balancer((0.05, 0.95), (0.2, 1.0))
+_BALANCE_LATER = Balancer((0.05, 0.95), (0.2, 4.0))
+_SKIP_CONVNEXT = ramp(0.2, 0.015)
+_BALANCE_CONVNEXT = Balancer((0.4, 0.6), (1.0, 6.0))
+_WHITEN_CONVNEXT = Whiten(5.0)
+_WHITEN_OUTPUT = Whiten(ramp(4.0, 8.0), strength=0.02)
+
+
+class ImageConv(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class ImageDepthwise(nn.Conv2d):
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels, 2 * LOOK_AHEAD + 1, groups=channels)
+
+    def forward(self, x: Tensor, zero_frames: int = LOOK_AHEAD) -> Tensor:
+        y = F.conv2d(
+            x.permute(0, 3, 1, 2), self.weight, self.bias, padding=(zero_frames, LOOK_AHEAD), groups=self.groups
+        )
+        return y.permute(0, 2, 3, 1)
+
+
+class ConvNeXt(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.depthwise_conv = ImageDepthwise(channels)
+        self.pointwise_conv1 = nn.Conv2d(channels, 3 * channels, 1)
+        self.pointwise_conv2 = starting_at(0.01, nn.Conv2d(3 * channels, channels, 1))
+
+    def forward(self, x: Tensor, count: float | None = None, past: Past | None = None) -> Tensor:
+        """In a stream the last frames are only looked at. They come again with the next chunk."""
+        if past is None:
+            mixed = self.depthwise_conv(x)
+        else:
+            x, ahead = x[:, :-LOOK_AHEAD], x[:, -LOOK_AHEAD:]
+            mixed = self.depthwise_conv(torch.cat([past.joined(x), ahead], dim=1), zero_frames=0)
+        first, second = self.pointwise_conv1, self.pointwise_conv2
+        hidden = BALANCE_HIDDEN(F.linear(mixed, first.weight.flatten(1), first.bias), count)
+        keep = None if count is None else keep_mask(x, (x.size(0), 1, 1, 1), _SKIP_CONVNEXT.at(count))
+        x = add_branch(x, SWOOSH_L.then_linear(hidden, second.weight.flatten(1), second.bias), keep)
+        return _WHITEN_CONVNEXT(_BALANCE_CONVNEXT(x, count), count)
+
+
+class Embed(nn.Module):
+    def __init__(self, channels: int, dim: int) -> None:
+        super().__init__()
+        self.conv = nn.ModuleDict(  # under icefall's names
+            {
+                "0": ImageConv(1, 8, 3, padding=(0, 1)),
+                "4": ImageConv(8, 32, 3, stride=2),
+                "7": ImageConv(32, channels, 3, stride=(1, 2)),
+            }
+        )
+        self.convnext = ConvNeXt(channels)
+        self.out = nn.Linear(channels * BINS, dim)
+        self.out_norm = BiasNorm(dim)
+
+    def forward(self, features: Tensor, count: float | None = None, past: Past | None = None) -> Tensor:
+        """(N, T0, 80) to (N, (T0 - 7) // 2, D)."""
+        first, *later = self.conv.values()
+        x = SWOOSH_R(_BALANCE_FIRST(scale_gradient(first(features.unsqueeze(3)), 0.2, count), count))
+        for conv in later:
+            x = SWOOSH_R(_BALANCE_LATER(conv(x), count))
+        x = self.out(self.convnext(x, count, past).transpose(2, 3).flatten(2))
+        x = self.out_norm(_WHITEN_OUTPUT(x, count), count)
+        return x if count is None else x * keep_mask(x, (x.size(0), 1, x.size(2)), DROPOUT.at(count), rescale=True)

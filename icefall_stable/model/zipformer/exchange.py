@@ -1,0 +1,121 @@
+"""Weights to and from icefall's names and shapes, and the sizes that they imply."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from icefall_stable.errors import UserError
+from icefall_stable.model.zipformer.config import EMBED_CHANNELS, numbers_in
+from icefall_stable.model.zipformer.embed import BINS
+
+logger = logging.getLogger(__name__)
+
+_RENAMED = {"encoder_embed.": "encoder.encoder_embed.", "ctc_output.1.": "ctc_output."}  # icefall's, and ours
+_EMBED = _RENAMED["encoder_embed."]
+_ATTENTION_DECODER = "attention_decoder."
+_FROM_FLAGS = ("encoder_unmasked_dim", "chunk_size", "left_context_frames")
+_PUBLISHED_HEADS = {"query_head_dim": 32, "value_head_dim": 12, "pos_head_dim": 4}
+
+
+def has_icefall_names(weights: Mapping[str, Tensor]) -> bool:
+    return any(name.startswith("encoder_embed.convnext.") for name in weights)
+
+
+def from_icefall(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return _renamed(
+        {name: value for name, value in weights.items() if not name.startswith(_ATTENTION_DECODER)}, _RENAMED
+    )
+
+
+def to_icefall(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return _renamed(weights, {ours: theirs for theirs, ours in _RENAMED.items()})
+
+
+def _renamed(weights: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[str, Tensor]:
+    def rename(name: str) -> str:
+        return next((new + name[len(old) :] for old, new in prefixes.items() if name.startswith(old)), name)
+
+    return {rename(name): value for name, value in weights.items()}
+
+
+def with_wide_embed(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With icefall's number of channels in the front end. The added ones have zero weights, in and out."""
+    more = EMBED_CHANNELS - len(weights[f"{_EMBED}conv.7.bias"])
+    added = {  # outputs and inputs
+        "conv.7": (more, 0),
+        "convnext.depthwise_conv": (more, 0),
+        "convnext.pointwise_conv1": (3 * more, more),
+        "convnext.pointwise_conv2": (more, 3 * more),
+        "out": (0, BINS * more),
+    }
+    widened = dict(weights)
+    for layer, (outputs, inputs) in added.items():
+        weight, bias = f"{_EMBED}{layer}.weight", f"{_EMBED}{layer}.bias"
+        widened[weight] = F.pad(weights[weight], (0, 0) * (weights[weight].dim() - 2) + (0, inputs, 0, outputs))
+        widened[bias] = F.pad(weights[bias], (0, outputs))
+    return widened
+
+
+def settings_of(weights: Mapping[str, Tensor], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The configuration of one of icefall's checkpoints. Exported ones hold no flags, so the shapes come first."""
+    if any(name.startswith(_ATTENTION_DECODER) for name in weights):
+        logger.warning("The checkpoint's attention decoder is left out. Its other heads are used.")
+    shapes = {name: tuple(value.shape) for name, value in from_icefall(weights).items()}
+    count = len({match[1] for name in shapes if (match := re.match(r"encoder\.encoders\.(\d+)\.", name))})
+    stacks = [_stack_settings(shapes, index, flags) for index in range(count)]
+    return {
+        **{name: ",".join(str(stack[name]) for stack in stacks) for name in stacks[0]},
+        **{name: str(flags[name]) for name in _FROM_FLAGS if flags.get(name)},
+        "pos_dim": next(shape[1] for name, shape in shapes.items() if name.endswith(".linear_pos.weight")),
+        "causal": any(name.endswith(".chunkwise_conv_scale") for name in shapes),
+        "embed_channels": shapes[f"{_EMBED}conv.7.bias"][0],
+        "ctc_head": "ctc_output.weight" in shapes,
+        "vocab_size": shapes["decoder.embedding.weight"][0],
+        "decoder_dim": shapes["decoder.embedding.weight"][1],
+        "joiner_dim": shapes["joiner.encoder_proj.weight"][0],
+        "context_size": shapes.get("decoder.conv.weight", (1,))[-1],
+    }
+
+
+def _stack_settings(shapes: Mapping[str, tuple[int, ...]], index: int, flags: Mapping[str, Any]) -> dict[str, int]:
+    stack = f"encoder.encoders.{index}."
+    (factor,) = shapes.get(f"{stack}downsample.bias", (1,))
+    layers = f"{stack}layers." if factor == 1 else f"{stack}encoder.layers."
+    first = {name.removeprefix(f"{layers}0."): shape for name, shape in shapes.items()}
+    positions = first["self_attn_weights.linear_pos.weight"][0]
+    widths = {
+        "query_head_dim": (first["self_attn_weights.in_proj.weight"][0] - positions) // 2,
+        "value_head_dim": first["self_attn1.in_proj.weight"][0],
+        "pos_head_dim": positions,
+    }
+    heads = _heads(widths, index, flags)
+    convolution = "conv_module1.depthwise_conv."
+    return {
+        "downsampling_factor": factor,
+        "num_encoder_layers": len(
+            {name.removeprefix(layers).split(".")[0] for name in shapes if name.startswith(layers)}
+        ),
+        "encoder_dim": first["norm.bias"][0],
+        "feedforward_dim": first["feed_forward2.in_proj.weight"][0],
+        "cnn_module_kernel": (first.get(f"{convolution}chunkwise_conv_scale") or first[f"{convolution}weight"])[2],
+        "num_heads": heads,
+        **{name: width // heads for name, width in widths.items()},
+    }
+
+
+def _heads(widths: Mapping[str, int], index: int, flags: Mapping[str, Any]) -> int:
+    """Shapes give only the heads times their sizes. A wrong guess would load, and compute nonsense."""
+    if flags.get("num_heads"):
+        heads = numbers_in("num_heads", flags["num_heads"])
+        return heads[index if len(heads) > 1 else 0]
+    guesses = [width / _PUBLISHED_HEADS[name] for name, width in widths.items()]
+    if (agreed := max(guesses, key=guesses.count)).is_integer() and guesses.count(agreed) > 1:
+        return int(agreed)
+    raise UserError(
+        "The checkpoint holds no flags and its attention heads do not have the published sizes, so their number is "
+        'unknown. Use an epoch-N.pt of the same run, or add its flag to the dictionary, like "num_heads": "4,4,8".'
+    )

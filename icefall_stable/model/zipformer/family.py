@@ -1,0 +1,160 @@
+"""The Zipformer's flags, defaults, and its exchange of checkpoints with icefall."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from icefall_stable.model.family import Corpus, Family, FamilyOptions
+from icefall_stable.model.health import Problem, ScaleHealth
+from icefall_stable.model.transducer import Transducer, TransducerConfig
+from icefall_stable.model.zipformer import exchange
+from icefall_stable.model.zipformer.blocks import Linear, starting_at
+from icefall_stable.model.zipformer.config import EMBED_CHANNELS, MODEL_SIZES, PER_STACK, ZipformerSettings, per_stack
+from icefall_stable.model.zipformer.encoder import Zipformer
+from icefall_stable.model.zipformer.heads import CtcHead, ZipformerDecoder, ZipformerJoiner
+from icefall_stable.options import Flags, option
+
+_PRESET_BY_CORPUS = {"small": "zipformer-small", "medium": "zipformer-S", "large": "zipformer-M"}
+_ICEFALL_FLAGS: Flags = {
+    "optimizer_name": "scaled-adam",
+    "initial_lr": 0.045,
+    "lr_batches": 7500.0,
+    "lr_epochs": 3.5,
+    "loss_warmup": "linear",
+}
+# Those of icefall's finetune.py. The schedules start at their ends.
+_FINE_TUNING_FLAGS: Flags = {"initial_lr": 0.0045, "lr_batches": 1e5, "lr_epochs": 100.0, "initial_batch_count": 1e5}
+_LEAST_BATCH_COUNT = 50000  # where the last schedule ends
+_SMALL_RUN_SECONDS = 45 * 3600.0
+
+
+@dataclass(frozen=True)
+class ZipformerConfig(ZipformerSettings, TransducerConfig):
+    family = "zipformer"
+
+    @property
+    def output_dim(self) -> int:
+        return max(self.per_stack("encoder_dim"))
+
+    def build_encoder(self) -> Zipformer:
+        return Zipformer(self)
+
+    def build_decoder(self) -> ZipformerDecoder:
+        return ZipformerDecoder(self)
+
+    def build_joiner(self) -> ZipformerJoiner:
+        return ZipformerJoiner(self)
+
+    def build_head(self, name: str, input_dim: int) -> nn.Module:
+        if name == "ctc_output":
+            return CtcHead(input_dim, self.vocab_size)
+        return starting_at(0.25, Linear(input_dim, self.vocab_size))
+
+    def describe(self) -> str:
+        layers, kind = sum(self.per_stack("num_encoder_layers")), "causal Zipformer" if self.causal else "Zipformer"
+        return f"a {kind} with {layers} layers in stacks of width {self.encoder_dim}"
+
+
+@dataclass(frozen=True)
+class ZipformerOptions(FamilyOptions):
+    """Zipformer."""
+
+    config_class, presets, default_preset = ZipformerConfig, MODEL_SIZES, "zipformer-M"
+    regularisation = (
+        "encoder_unmasked_dim",
+        "chunk_size",
+        "left_context_frames",
+        "ref_duration",
+        "initial_batch_count",
+    )
+
+    model_size: str | None = option(None, "a preset, which the size flags override", choices=tuple(MODEL_SIZES))
+    downsampling_factor: str | None = option(None, "one number for each stack, such as 1,2,4,8,4,2")
+    num_encoder_layers: str | None = option(None, "layers in each stack; one number stands for all stacks")
+    encoder_dim: str | None = option(None, "width of each stack")
+    feedforward_dim: str | None = option(None, "width of each stack's feed-forward modules")
+    num_heads: str | None = option(None, "attention heads in each stack")
+    cnn_module_kernel: str | None = option(None, "frames that each stack's convolutions see")
+    query_head_dim: str | None = option(None, "width of a head's queries and keys (default: 32)")
+    value_head_dim: str | None = option(None, "width of a head's values (default: 12)")
+    pos_head_dim: str | None = option(None, "width of a head's position queries (default: 4)")
+    encoder_unmasked_dim: str | None = option(None, "channels of each stack that training never masks")
+    pos_dim: int | None = option(None, "width of the position encodings (default: 48)", minimum=2)
+    embed_channels: int | None = option(None, "channels of the front end's last convolution", minimum=8)
+    decoder_dim: int | None = option(None, "width of the decoder", minimum=1)
+    joiner_dim: int | None = option(None, "width of the joiner", minimum=1)
+    context_size: int | None = option(None, "tokens that the decoder sees (default: 2)", minimum=1)
+    causal: bool | None = option(None, "train a model that can stream")
+    chunk_size: str | None = option(None, "with --causal, chunks to draw from, in 20 ms (default: 16,32,64,-1)")
+    left_context_frames: str | None = option(None, "and left contexts (default: 64,128,256,-1); -1 is unlimited")
+    ref_duration: float = option(600.0, "seconds of speech that the model's schedules count as one batch", above=0)
+    initial_batch_count: float = option(0.0, "where those schedules start; 100000 with --init-from", minimum=0)
+
+    def stored_model(self, stored: Any, source: Path) -> TransducerConfig:
+        """Sizes that are only spelt differently, like 4 and 4,4,4, are no contradiction."""
+        for name, text in self._sizes().items() if isinstance(stored, ZipformerConfig) else ():
+            if name in PER_STACK[1:] and per_stack(name, text, stored.downsampling_factor) == stored.per_stack(name):
+                stored = replace(stored, **{name: text})
+        return super().stored_model(stored, source)
+
+    def _regularisation(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._regularisation().items() if value is not None}
+
+
+class ZipformerFamily(Family):
+    options_class = ZipformerOptions
+    icefall_recipes = "zipformer"
+
+    def default_flags(self, corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
+        """Size flags without a preset change icefall's default model, as they do there."""
+        has_sizes = any(chosen.get(name) for name in PER_STACK)
+        preset = chosen.get("model_size") or ("zipformer-M" if has_sizes else _PRESET_BY_CORPUS[corpus.size])
+        flags = _ICEFALL_FLAGS | {"model_size": preset} | ({"initial_lr": 0.04} if preset == "zipformer-S" else {})
+        if corpus.size == "large":
+            flags |= {"warm_step": 2000, "average_period": 200}
+        else:
+            flags |= _short_run_flags(corpus, chosen)
+        if corpus.size == "small" and preset in ("zipformer-tiny", "zipformer-small"):
+            flags["context_size"] = 1
+        flags |= _FINE_TUNING_FLAGS if chosen.get("init_from") else {}
+        other_optimizer = chosen.get("optimizer_name") not in (None, "scaled-adam")
+        return {name: value for name, value in flags.items() if not (other_optimizer and name == "initial_lr")}
+
+    def config_for_run(self, config: TransducerConfig, seconds_per_step: float) -> TransducerConfig:
+        assert isinstance(config, ZipformerConfig)
+        return replace(config, seconds_per_step=seconds_per_step)
+
+    def recognise(self, weights: Mapping[str, Tensor], flags: Mapping[str, Any]) -> ZipformerConfig | None:
+        return ZipformerConfig(**exchange.settings_of(weights, flags)) if exchange.has_icefall_names(weights) else None
+
+    def import_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return exchange.from_icefall(weights) if exchange.has_icefall_names(weights) else weights
+
+    def export_for_icefall(self, model: Transducer) -> dict[str, Any]:
+        config = model.config
+        assert isinstance(config, ZipformerConfig)
+        if config.embed_channels == EMBED_CHANNELS:
+            return {"model": exchange.to_icefall(model.state_dict())}
+        return {
+            "model": exchange.to_icefall(exchange.with_wide_embed(model.state_dict())),
+            "model_config": asdict(replace(config, embed_channels=EMBED_CHANNELS)),
+        }
+
+    def onnx_metadata(self, model: Transducer) -> dict[str, object]:
+        return {"model_type": "zipformer2", "version": 1}
+
+    def check_weights(self, model: Transducer, low: float, high: float) -> tuple[list[ScaleHealth], list[Problem]]:
+        return [], []
+
+
+def _short_run_flags(corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
+    """The schedules of dropout and skipping take thousands of hours at icefall's pace. These fit them into the run."""
+    usual_epochs = (
+        min(60.0, max(10.0, _SMALL_RUN_SECONDS / max(corpus.epoch_seconds, 1))) if corpus.size == "small" else 40
+    )
+    seconds = float(chosen.get("num_epochs") or usual_epochs) * corpus.epoch_seconds
+    flags: Flags = {"ref_duration": float(f"{min(600.0, max(0.01, seconds / _LEAST_BATCH_COUNT)):.2g}")}
+    return flags | ({"initial_lr": 0.03, "lr_epochs": 10.0, "lr_ramp_steps": 200} if corpus.size == "small" else {})

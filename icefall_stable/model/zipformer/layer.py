@@ -1,0 +1,90 @@
+"""One Zipformer layer, and the random masks that it is trained with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from icefall_stable.model.zipformer.attention import AttentionWeights, NonlinearAttention, SelfAttention
+from icefall_stable.model.zipformer.blocks import SWOOSH_L, BiasNorm, Bypass, add_branch, starting_at
+from icefall_stable.model.zipformer.config import StackSizes
+from icefall_stable.model.zipformer.context import Context, Past
+from icefall_stable.model.zipformer.convolution import Convolution
+from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, ramp
+
+BALANCE_HIDDEN = Balancer((0.3, 1.0), (0.75, 5.0))
+_WHITEN_FEED_FORWARD = Whiten(ramp(7.5, 15.0))
+_BALANCE_NONLINEAR = Balancer((0.3, 0.7), (ramp(0.004, 0.02, 4000), 100.0), probability=0.05)
+_BALANCE_SECOND = Balancer((0.3, 0.7), (ramp(0.0, 0.1, 4000), 2.0), probability=0.05)
+_BALANCE_THIRD = Balancer((0.3, 0.7), (ramp(0.0, 0.2, 4000), 4.0), probability=0.05)
+_BALANCE_BEFORE_NORM = Balancer((0.45, 0.55), (0.2, 4.0))
+_BALANCE_OUTPUT = Balancer((0.45, 0.55), (0.1, 4.0))
+_WHITEN_OUTPUT = Whiten(ramp(4.0, 12.0))
+
+
+@dataclass(frozen=True)
+class Masks:
+    """The dropout masks are (N, 1, hidden). The others are (N, 1, 1), and zero for utterances that skip a part."""
+
+    dropout: Sequence[Tensor | None] = (None, None, None)
+    attention: Tensor | None = None
+    convolution: Sequence[Tensor | None] = (None, None)
+    feed_forward: Sequence[Tensor | None] = (None, None)
+    layer: Tensor | None = None
+
+
+class FeedForward(nn.Module):
+    def __init__(self, dim: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.in_proj = nn.Linear(dim, hidden_dim)
+        self.out_proj = starting_at(0.1, nn.Linear(hidden_dim, dim))
+
+    def forward(self, x: Tensor, count: float | None = None, dropout: Tensor | None = None) -> Tensor:
+        hidden = BALANCE_HIDDEN(self.in_proj(x), count)
+        output = SWOOSH_L.then_linear(hidden, self.out_proj.weight, self.out_proj.bias, dropout)
+        return _WHITEN_FEED_FORWARD(output, count)
+
+
+class ZipformerLayer(nn.Module):
+    """The modules are registered in icefall's order, by which its optimizer's state numbers the parameters."""
+
+    def __init__(self, sizes: StackSizes, pos_dim: int, causal: bool) -> None:
+        super().__init__()
+        self.sizes = sizes
+        # Nothing reads this, but icefall's code wants it in every checkpoint.
+        self.bypass_scale = nn.Parameter(torch.full((sizes.dim,), 0.5), requires_grad=False)
+        self.bypass, self.bypass_mid = Bypass(sizes.dim), Bypass(sizes.dim)
+        self.self_attn_weights = AttentionWeights(sizes, pos_dim)
+        self.self_attn1, self.self_attn2 = SelfAttention(sizes), SelfAttention(sizes)
+        self.feed_forward1, self.feed_forward2, self.feed_forward3 = (
+            FeedForward(sizes.dim, hidden_dim) for hidden_dim in sizes.hidden_dims
+        )
+        self.nonlin_attention = NonlinearAttention(sizes)
+        self.conv_module1, self.conv_module2 = Convolution(sizes, causal), Convolution(sizes, causal)
+        self.norm = BiasNorm(sizes.dim)
+
+    def forward(self, start: Tensor, context: Context, masks: Masks, pasts: Sequence[Past] | None = None) -> Tensor:
+        """(N, T, D) to the same. A stream has the `pasts` that `past_shapes` describes."""
+        keys, gated, values1, values2, inputs1, inputs2 = pasts or (None,) * 6
+        count = context.count
+        weights = self.self_attn_weights(start, context, keys)
+
+        x = start + self.feed_forward1(start, count, masks.dropout[0])
+        x = add_branch(x, _BALANCE_NONLINEAR(self.nonlin_attention(x, weights, count, gated), count), masks.attention)
+        x = add_branch(x, self.self_attn1(x, weights, count, values1), masks.attention)
+        x = add_branch(x, self.conv_module1(x, context, inputs1), masks.convolution[0])
+        x = add_branch(x, _BALANCE_SECOND(self.feed_forward2(x, count, masks.dropout[1]), count), masks.feed_forward[0])
+        x = self.bypass_mid(start, x, count)
+
+        x = add_branch(x, self.self_attn2(x, weights, count, values2), masks.attention)
+        x = add_branch(x, self.conv_module2(x, context, inputs2), masks.convolution[1])
+        x = add_branch(x, _BALANCE_THIRD(self.feed_forward3(x, count, masks.dropout[2]), count), masks.feed_forward[1])
+        x = self.bypass(start, self.norm(_BALANCE_BEFORE_NORM(x, count), count), count, masks.layer)
+        return _WHITEN_OUTPUT(_BALANCE_OUTPUT(x, count), count)
+
+    def past_shapes(self, left_context: int) -> list[tuple[int, int]]:
+        """(frames, channels) of the keys, the gated values, both attentions' values and both convolutions' inputs."""
+        sizes = self.sizes
+        widths = sizes.heads * sizes.query_dim, sizes.gated_dim, *[sizes.heads * sizes.value_dim] * 2
+        return [(left_context // sizes.factor, width) for width in widths] + [(sizes.kernel // 2, sizes.dim)] * 2
