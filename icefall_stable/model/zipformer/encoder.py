@@ -20,6 +20,7 @@ from icefall_stable.model.zipformer.context import Context, Past
 from icefall_stable.model.zipformer.embed import BINS, FRAMES_LOST, LOOK_AHEAD, Embed
 from icefall_stable.model.zipformer.layer import ZipformerLayer
 from icefall_stable.model.zipformer.stack import DownsampledStack, Stack
+from icefall_stable.transfer import to_device
 
 _PADDING = math.log(1e-10)  # lhotse's
 _POSITION_DROPOUT = 0.15
@@ -75,7 +76,7 @@ class Zipformer(StreamingEncoder):
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         count = self.config.batch_count(self.progress.step) if self.training else None
-        on_device = lengths.to(features.device, non_blocking=True)
+        on_device = to_device(lengths, features.device)
         features = features.masked_fill(padding_mask(on_device, features.size(1)).unsqueeze(2), _PADDING)
         x = self.encoder_embed(features, count)
         # A frame is real if the nine feature frames under it are.
