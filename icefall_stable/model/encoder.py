@@ -44,6 +44,20 @@ class Encoder(nn.Module, ABC):
         """The layers of the stack, from the input upwards."""
         return []
 
+    def train_top_layers(self, count: int | None) -> None:
+        """Freeze all that comes before the top `count` layers. 0 freezes the whole encoder, and None nothing."""
+        if count is None:
+            return
+        layers = self.repeated_layers()
+        check_layer_count(count, len(layers))
+        # Modules are registered in the order in which they run, so what follows the layers is trained with them.
+        trained = {id(parameter) for layer in layers[len(layers) - count :] for parameter in layer.parameters()}
+        in_layers = {id(parameter) for layer in layers for parameter in layer.parameters()}
+        reached = False
+        for parameter in self.parameters():
+            reached |= id(parameter) in trained
+            parameter.requires_grad_(id(parameter) in trained if id(parameter) in in_layers else reached)
+
     def start_gently(self) -> None:
         """Change the initial weights to suit a short run."""
         raise UserError("This encoder has no --gentle-start. Leave the flag out.")
@@ -71,3 +85,17 @@ class StreamingEncoder(Encoder):
 def padding_mask(lengths: Tensor, num_frames: int) -> Tensor:
     """(N, T), true on the frames past each utterance's end."""
     return torch.arange(num_frames, device=lengths.device) >= lengths.unsqueeze(1)
+
+
+def parse_layer_count(text: str) -> int | None:
+    """The value of --train-encoder-layers, where None stands for all."""
+    if text != "all" and not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise UserError(f"--train-encoder-layers must be a whole number from 0, or all, not {text!r}.")
+    return None if text == "all" else int(text)
+
+
+def check_layer_count(count: int, available: int) -> None:
+    if count > available:
+        raise UserError(
+            f"--train-encoder-layers is {count}, but this encoder has {available} layers. Give fewer, or all."
+        )

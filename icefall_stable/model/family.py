@@ -23,6 +23,16 @@ class Corpus:
     epoch_seconds: float
 
 
+@dataclass(frozen=True)
+class Run:
+    """What a family may want to know when training starts or resumes."""
+
+    flags: Mapping[str, Any]
+    epoch_seconds: float
+    tokenizer: bytes
+    is_new: bool  # whether the weights come from no checkpoint
+
+
 class FamilyOptions:
     """A family's flags, as a frozen dataclass. A size is None unless it was chosen, as a checkpoint may decide it."""
 
@@ -88,6 +98,17 @@ class Family:
         """For schedules that count audio rather than steps. The seconds are those of all ranks' batches."""
         return config
 
+    def config_for_layers(self, config: TransducerConfig, layers: int | None) -> TransducerConfig:
+        """For a model that must be built to suit --train-encoder-layers. None stands for the whole encoder."""
+        return config
+
+    def tokenizer_for(self, options: FamilyOptions, prepared: bytes) -> bytes:
+        """The SentencePiece model of a new run, given the one that was prepared with the data."""
+        return prepared
+
+    def start_training(self, model: Transducer, run: Run) -> None:
+        """Called on each rank once the model has its weights, before the optimizer is made."""
+
     def parameter_groups(self, model: Transducer) -> list[dict[str, Any]]:
         """The optimizer's groups. A group's learning rate is multiplied by its "rate_factor"."""
         return [{"params": list(model.parameters())}]
@@ -99,6 +120,10 @@ class Family:
     def import_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Stored weights, ours or icefall's, under the names that the model has."""
         return weights
+
+    def self_contained(self, model: Transducer) -> Transducer:
+        """The model to export, whose state dict is all that it needs."""
+        return model
 
     def export_for_icefall(self, model: Transducer) -> dict[str, Any] | None:
         """The entries of a checkpoint that must differ for icefall's scripts to load it, if any."""

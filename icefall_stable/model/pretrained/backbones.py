@@ -1,0 +1,260 @@
+"""transformers' encoders as a row of stages, so that a run can freeze, cache or train any part of the row.
+
+Stage 0 is the stem, which makes frames of the features, and stage i is the i-th layer. The layers are transformers'
+own. The stems are run here, because theirs let padding into the result, and Whisper's insists on 30 seconds.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from icefall_stable.errors import UserError
+from icefall_stable.features.frames import Frames
+from icefall_stable.model.encoder import padding_mask
+from icefall_stable.model.pretrained import front_ends
+from icefall_stable.model.pretrained.source import import_transformers
+
+_MASKED = -1e4  # added to attention scores; finite in float16
+
+
+class Backbone(nn.Module):
+    """Built from transformers' model, of which it keeps the encoder's modules."""
+
+    front_end_class: ClassVar[type[front_ends.Extractor]]
+    overrides: ClassVar[Mapping[str, Any]] = {}  # settings that leave out what is never used here
+    weights_prefix = ""
+    attention = "sdpa"
+
+    width: int
+    stride: int  # feature frames for each of its frames
+    stem: nn.ModuleDict
+    layers: nn.ModuleList
+    norm: nn.Module  # belongs to the last stage
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.config, self.norm = model.config, nn.Identity()
+
+    @property
+    def num_stages(self) -> int:
+        return len(self.layers) + 1
+
+    def stage_modules(self, first: int) -> dict[str, nn.Module]:
+        """The modules of the stages from `first` on, under the names that checkpoints use."""
+        stages = [("stem", self.stem), *((f"layer{i}", layer) for i, layer in enumerate(self.layers, start=1))]
+        return dict([*stages[first:], ("norm", self.norm)]) if stages[first:] else {}
+
+    def forward(
+        self, x: Tensor, lengths: Tensor, stages: range, keep: Collection[int], recompute: bool = False
+    ) -> dict[int, Tensor]:
+        """The outputs (N, T, width) of the `stages` that are in `keep`.
+
+        `x` is the input of the first of them, and `lengths` (N,) counts feature frames. With `recompute`, a layer's
+        activations are made again in the backward pass.
+        """
+        outputs = {}
+        if 0 in stages:
+            outputs[0] = x = self.embed(_zero_padding(x, lengths, axis=1), lengths)
+        arguments = self.layer_arguments(x, padding_mask(self.frames(lengths), x.size(1)))
+        for stage in range(max(stages.start, 1), stages.stop):
+            if recompute:
+                x = checkpoint(self._run_layer, stage, x, arguments, use_reentrant=False)
+            else:
+                x = self._run_layer(stage, x, arguments)
+            if stage in keep:
+                outputs[stage] = x
+        return {stage: output for stage, output in outputs.items() if stage in keep}
+
+    def frames(self, feature_frames: Frames) -> Frames:
+        return divide_up(feature_frames, self.stride)
+
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """(N, T0, dim), padded with zeros, to (N, T, width)."""
+        raise NotImplementedError
+
+    def layer_arguments(self, x: Tensor, padding: Tensor) -> dict[str, Any]:
+        return {"attention_mask": padding[:, None, None].to(x.dtype) * _MASKED}
+
+    def _run_layer(self, stage: int, x: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        output = self.layers[stage - 1](x, **arguments)
+        x = output[0] if isinstance(output, tuple) else output
+        return self.norm(x) if stage == len(self.layers) else x
+
+
+class Whisper(Backbone):
+    """It has positions for 30 seconds. A longer utterance is heard in windows of that length."""
+
+    front_end_class, weights_prefix = front_ends.WhisperMel, "encoder."
+    overrides: ClassVar = {"decoder_layers": 0}
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        encoder = model.encoder
+        self.width, self.stride, self.layers, self.norm = self.config.d_model, 2, encoder.layers, encoder.layer_norm
+        self.stem = nn.ModuleDict({"conv1": encoder.conv1, "conv2": encoder.conv2})
+        self.stem.register_buffer("positions", encoder.embed_positions.weight.detach())
+
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
+        x = _zero_padding(F.gelu(self.stem["conv1"](features.transpose(1, 2))), lengths, axis=2)
+        x = F.gelu(self.stem["conv2"](x)).transpose(1, 2)
+        places = torch.arange(x.size(1), device=x.device) % self.config.max_source_positions
+        return x + self.stem.get_buffer("positions")[places]
+
+    def layer_arguments(self, x: Tensor, padding: Tensor) -> dict[str, Any]:
+        hidden = padding[:, None, None]
+        if torch.jit.is_tracing() or x.size(1) > self.config.max_source_positions:
+            window = torch.arange(x.size(1), device=x.device) // self.config.max_source_positions
+            hidden = hidden | (window[:, None] != window)
+        return {"attention_mask": hidden.to(x.dtype) * _MASKED}
+
+
+class Parakeet(Backbone):
+    front_end_class, weights_prefix = front_ends.ParakeetMel, "encoder."
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        encoder = model.encoder
+        self.config, self.layers, self.input_scale = encoder.config, encoder.layers, encoder.input_scale
+        self.width, self.stride = self.config.hidden_size, self.config.subsampling_factor
+        self.stem, self.positions = nn.ModuleDict({"subsampling": encoder.subsampling}), encoder.encode_positions
+
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
+        return self.stem["subsampling"](features, ~padding_mask(lengths, features.size(1))) * self.input_scale
+
+    def layer_arguments(self, x: Tensor, padding: Tensor) -> dict[str, Any]:
+        return {"attention_mask": ~padding[:, None, None], "position_embeddings": self.positions(x)}
+
+
+class Wav2Vec2(Backbone):
+    """Also XLS-R and HuBERT."""
+
+    front_end_class = front_ends.Waveform
+    overrides: ClassVar = {"mask_time_prob": 0.0, "mask_feature_prob": 0.0, "add_adapter": False}
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        encoder = model.encoder
+        self.width, self.stride = self.config.hidden_size, math.prod(self.config.conv_stride)
+        stem = {
+            "convolutions": model.feature_extractor.conv_layers,
+            "projection": model.feature_projection,
+            "positions": encoder.pos_conv_embed,
+            "norm": nn.Identity() if self.config.do_stable_layer_norm else encoder.layer_norm,
+        }
+        self.stem, self.layers = nn.ModuleDict(stem), encoder.layers
+        if self.config.do_stable_layer_norm:
+            self.norm = encoder.layer_norm
+
+    def frames(self, feature_frames: Frames) -> Frames:
+        for kernel, stride in zip(self.config.conv_kernel, self.config.conv_stride, strict=True):
+            feature_frames = _convolved(feature_frames, kernel, stride)
+        return feature_frames
+
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
+        stem: Any = self.stem
+        x = features.transpose(1, 2)
+        for layer in stem.convolutions:
+            lengths = _convolved(lengths, layer.conv.kernel_size[0], layer.conv.stride[0])
+            if isinstance(norm := getattr(layer, "layer_norm", None), nn.GroupNorm):
+                x = layer.activation(_normalise_over_time(layer.conv(x), lengths, norm))
+            else:
+                x = layer(x)
+        projected = stem.projection(x.transpose(1, 2))
+        x = projected[0] if isinstance(projected, tuple) else projected
+        positions, y = stem.positions, x.transpose(1, 2)
+        if getattr(positions, "batch_norm", None) is not None:
+            y = positions.batch_norm(y)
+        y = positions.activation(positions.padding(positions.conv(_zero_padding(y, lengths, axis=2))))
+        return stem.norm(x + y.transpose(1, 2))
+
+
+class WavLM(Wav2Vec2):
+    attention = "eager"
+
+    def layer_arguments(self, x: Tensor, padding: Tensor) -> dict[str, Any]:
+        """All layers use the first one's bias for relative positions."""
+        first: Any = self.layers[0]
+        bias = first.attention.compute_bias(x.size(1), x.size(1))
+        return {"attention_mask": ~padding, "position_bias": bias.repeat(x.size(0), 1, 1)}
+
+
+class W2vBert(Backbone):
+    front_end_class = front_ends.StackedFbank
+    overrides: ClassVar = {**Wav2Vec2.overrides, "use_intermediate_ffn_before_adapter": False}
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.width, self.stride, self.layers = self.config.hidden_size, 1, model.encoder.layers
+        self.stem = nn.ModuleDict({"projection": model.feature_projection})
+        self.positions = model.encoder.embed_positions
+
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
+        return self.stem["projection"](features)[0]
+
+    def layer_arguments(self, x: Tensor, padding: Tensor) -> dict[str, Any]:
+        positions = None if self.positions is None else self.positions(x)
+        extra = {"relative_position_embeddings": positions, "conv_attention_mask": ~padding}
+        return super().layer_arguments(x, padding) | extra
+
+
+# By the `model_type` of config.json: the backbone, and transformers' class for the weights.
+ARCHITECTURES: dict[str, tuple[type[Backbone], str]] = {
+    "whisper": (Whisper, "WhisperModel"),
+    "parakeet_tdt": (Parakeet, "ParakeetForTDT"),
+    "parakeet_rnnt": (Parakeet, "ParakeetForRNNT"),
+    "parakeet_ctc": (Parakeet, "ParakeetForCTC"),
+    "wav2vec2": (Wav2Vec2, "Wav2Vec2Model"),
+    "hubert": (Wav2Vec2, "HubertModel"),
+    "wavlm": (WavLM, "WavLMModel"),
+    "wav2vec2-bert": (W2vBert, "Wav2Vec2BertModel"),
+}
+
+
+def architecture(name: str, settings: Mapping[str, Any]) -> tuple[type[Backbone], Any, Any]:
+    """The backbone's class, transformers' class and its configuration, for the contents of a config.json."""
+    kind = str(settings.get("model_type"))
+    if kind not in ARCHITECTURES:
+        raise UserError(
+            f"The pretrained model {name} is of the type {kind}, which is not supported. Choose a Whisper, Parakeet, "
+            f"wav2vec2, XLS-R, HuBERT, WavLM or w2v-BERT model (the types {', '.join(ARCHITECTURES)})."
+        )
+    backbone_class, class_name = ARCHITECTURES[kind]
+    if (model_class := getattr(import_transformers(), class_name, None)) is None:
+        raise UserError(f"This release of transformers has no {class_name}. Run `pip install -U transformers`.")
+    try:
+        config = model_class.config_class.from_dict(
+            {**settings, **backbone_class.overrides}, attn_implementation=backbone_class.attention
+        )
+    except Exception as error:  # its validators raise classes of their own
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"The config.json of {name} is not valid ({cause}). Copy the model again.") from error
+    return backbone_class, model_class, config
+
+
+def divide_up(frames: Frames, divisor: int) -> Frames:
+    return (frames + (divisor - 1)) // divisor
+
+
+def _convolved(frames: Frames, kernel: int, stride: int) -> Frames:
+    spare = frames + (stride - kernel)
+    return (spare.clamp(min=0) if isinstance(spare, Tensor) else max(spare, 0)) // stride
+
+
+def _zero_padding(x: Tensor, lengths: Tensor, axis: int) -> Tensor:
+    """`x` has three axes, with the batch first and time at `axis`."""
+    return x.masked_fill(padding_mask(lengths, x.size(axis)).unsqueeze(3 - axis), 0.0)
+
+
+def _normalise_over_time(x: Tensor, lengths: Tensor, norm: nn.GroupNorm) -> Tensor:
+    """GroupNorm of (N, C, T) with a group for each channel, over each utterance's own frames."""
+    if x.size(0) == 1 and x.is_cpu and not torch.jit.is_tracing() and int(lengths) == x.size(2):
+        return norm(x)
+    x, count = _zero_padding(x.float(), lengths, axis=2), lengths[:, None, None]
+    x = _zero_padding(x - x.sum(dim=2, keepdim=True) / count, lengths, axis=2)
+    scale = ((x * x).sum(dim=2, keepdim=True) / count + norm.eps).rsqrt()
+    return x * (scale * norm.weight[:, None]) + norm.bias[:, None]

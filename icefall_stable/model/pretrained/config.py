@@ -1,0 +1,94 @@
+"""What a checkpoint records of a model on a pretrained encoder, and how the model is built from that."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from icefall_stable.errors import UserError
+from icefall_stable.model.pretrained.backbones import Backbone, architecture
+from icefall_stable.model.pretrained.encoder import PretrainedEncoder
+from icefall_stable.model.pretrained.source import Source, import_transformers, plain_settings
+from icefall_stable.model.transducer import TransducerConfig
+
+
+@dataclass(frozen=True)
+class PretrainedConfig(TransducerConfig):
+    family = "pretrained"
+
+    pretrained: str  # a hub id or an absolute path
+    pretrained_revision: str
+    licence: str | None
+    model_settings: str = field(repr=False)  # its config.json
+    extractor_settings: str = field(repr=False)  # and its feature extractor's
+    backbone_dim: int
+    backbone_layers: int
+    vocab_size: int
+    ctc_head: bool = False
+    tuned_stages: int = 0  # the top stages, whose weights may differ from the published ones
+    self_contained: bool = False  # whether the state dict has the other stages too
+    keep_decoder: bool = False
+    head_dim: int = 192
+    head_layers: int = 3
+    decoder_dim: int = 192
+    joiner_dim: int = 192
+    context_size: int = 2
+    dropout: float = 0.15
+    pretrained_lr_factor: float = 0.03
+
+    @property
+    def output_dim(self) -> int:
+        return self.backbone_dim if self.keep_decoder else self.head_dim
+
+    @property
+    def heard_stages(self) -> list[int]:
+        """A new head also hears two earlier layers, as the last suits the task that it was trained for, not ours."""
+        shares = (1,) if self.keep_decoder else (2 / 3, 5 / 6, 1)
+        return sorted({round(self.backbone_layers * share) for share in shares})
+
+    def describe(self) -> str:
+        tuned = min(self.tuned_stages, self.backbone_layers)
+        return (
+            f"{self.pretrained} (revision {self.pretrained_revision[:12]}, licence {self.licence or 'not stated'}) "
+            f"with {tuned} of its {self.backbone_layers} layers trained"
+        )
+
+    def build_encoder(self) -> PretrainedEncoder:
+        return PretrainedEncoder(self, self._empty_backbone() if self.self_contained else self.load_backbone())
+
+    def load_backbone(self) -> Backbone:
+        backbone_class = self._architecture()[0]
+        return backbone_class(self.load_published(backbone_class.weights_prefix))
+
+    def load_published(self, *needed: str) -> Any:
+        """transformers' model, at the recorded revision. The weights that start with `needed` must all be there."""
+        source = Source.find(self.pretrained, self.pretrained_revision)
+        if source.revision() != self.pretrained_revision:
+            raise UserError(
+                f"The weights in {self.pretrained} are not those that this model was trained on, and its checkpoints "
+                "do not repeat them. Put the earlier ones back, or use the pretrained.pt that `export` wrote."
+            )
+        return source.load(*self._architecture()[1:], needed)
+
+    def _empty_backbone(self) -> Backbone:
+        backbone_class, model_class, config = self._architecture()
+        with import_transformers().initialization.no_init_weights():
+            return backbone_class(model_class(config))
+
+    def _architecture(self) -> tuple[type[Backbone], Any, Any]:
+        return architecture(self.pretrained, plain_settings(json.loads(self.model_settings)))
+
+
+def published_facts(source: Source) -> dict[str, Any]:
+    """The fields of `PretrainedConfig` that the model's files decide."""
+    settings = plain_settings(source.read_json("config.json"))
+    config = architecture(source.name, settings)[2]
+    encoder = getattr(config, "encoder_config", config)
+    return {
+        "pretrained": source.name,
+        "model_settings": json.dumps(settings, sort_keys=True),
+        "extractor_settings": json.dumps(plain_settings(source.extractor_settings()), sort_keys=True),
+        "backbone_dim": encoder.hidden_size,
+        "backbone_layers": getattr(encoder, "encoder_layers", None) or encoder.num_hidden_layers,
+        "licence": source.licence(),
+        "pretrained_revision": source.revision(),
+    }

@@ -1,0 +1,131 @@
+"""A pretrained backbone, of which the top stages may be trained, under an optional head."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from icefall_stable.features.frames import Frames
+from icefall_stable.model.encoder import Encoder, padding_mask
+from icefall_stable.model.pretrained.backbones import Backbone
+from icefall_stable.model.pretrained.cache import OutputCache
+from icefall_stable.model.pretrained.head import Head
+
+if TYPE_CHECKING:
+    from icefall_stable.model.pretrained.config import PretrainedConfig
+
+logger = logging.getLogger(__name__)
+
+_ACTIVATIONS_PER_CHANNEL = 40  # floats that a layer keeps for the backward pass, for each frame and channel
+_ACTIVATIONS_PER_SCORE = 3  # and for each attention score
+_CHANNELS_PER_HEAD = 64
+_MEMORY_FOR_ACTIVATIONS = 0.25
+
+
+class PretrainedEncoder(Encoder):
+    """Only the stages that a checkpoint must hold are registered as its modules.
+
+    The others are in no state dict, optimizer, average or dump, so frozen weights cost a run nothing but their pass.
+    """
+
+    backbone: Backbone
+
+    def __init__(self, config: "PretrainedConfig", backbone: Backbone) -> None:
+        super().__init__()
+        vars(self)["backbone"] = backbone.requires_grad_(False).eval()
+        self.front_end = backbone.front_end_class(json.loads(config.extractor_settings))
+        self.first_tuned = backbone.num_stages - config.tuned_stages
+        self.pretrained = nn.ModuleDict(backbone.stage_modules(0 if config.self_contained else self.first_tuned))
+        self.head: Head | None = None
+        self.output_dim, self.subsampling_factor, self.heard = config.output_dim, backbone.stride, config.heard_stages
+        if not config.keep_decoder:
+            rate = self.front_end.frames_per_second / backbone.stride
+            self.head = Head(len(self.heard), backbone.width, rate, config.head_dim, config.head_layers, config.dropout)
+            self.subsampling_factor = backbone.stride * self.head.joined / self.head.split
+        self.cache: OutputCache | None = None
+        self.recompute: bool | None = None  # activation checkpointing; None decides for each batch
+        self._has_recomputed = False
+        self._train_stages_from(self.first_tuned)
+
+    @property
+    def frozen_outputs(self) -> list[int]:
+        """The stages that are as published, and whose outputs the rest of the model reads."""
+        return sorted({stage for stage in (*self.heard, self.first_tuned - 1) if 0 <= stage < self.first_tuned})
+
+    def output_frames(self, feature_frames: Frames) -> Frames:
+        frames = self.backbone.frames(feature_frames)
+        return self.head.frames(frames) if self.head else frames
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self._run_frozen(features, lengths)
+        lengths = lengths.to(features.device, non_blocking=True)
+        if stages := range(self.first_tuned, self.backbone.num_stages):
+            x = outputs.get(self.first_tuned - 1, features)
+            outputs |= self.backbone(x, lengths, stages, self.heard, self._should_recompute(features))
+        frames = self.backbone.frames(lengths)
+        x = self.head([outputs[stage] for stage in self.heard], frames) if self.head else outputs[self.heard[-1]]
+        output_lengths = self.output_frames(lengths)
+        return x.masked_fill(padding_mask(output_lengths, x.size(1))[..., None], 0.0), output_lengths
+
+    def repeated_layers(self) -> list[nn.Module]:
+        return list(self.backbone.layers)
+
+    def train_top_layers(self, count: int | None) -> None:
+        """The head is new, so it is trained whatever the count."""
+        self._train_stages_from(0 if count is None else self.backbone.num_stages - count)
+
+    def train(self, mode: bool = True) -> "PretrainedEncoder":
+        """Frozen stages have no dropout, and batch statistics would make an utterance depend on its batch."""
+        super().train(mode)
+        self.backbone.eval()
+        for stage in self.backbone.stage_modules(self._first_trained).values():
+            for module in stage.modules():
+                module.training = mode and not isinstance(module, nn.BatchNorm1d)
+        return self
+
+    def _apply(self, function: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> "PretrainedEncoder":
+        self.backbone._apply(function, *arguments, **options)  # so that `to` moves the frozen stages too
+        return super()._apply(function, *arguments, **options)
+
+    def _train_stages_from(self, first: int) -> None:
+        if first < self.first_tuned:
+            raise ValueError(f"this encoder was built to train the stages from {self.first_tuned} on, not from {first}")
+        self._first_trained = first
+        self.backbone.requires_grad_(False)
+        for stage in self.backbone.stage_modules(first).values():
+            stage.requires_grad_(True)
+        self.train(self.training)
+
+    def _run_frozen(self, features: Tensor, lengths: Tensor) -> dict[int, Tensor]:
+        if not (stages := self.frozen_outputs):
+            return {}
+        if self.cache:
+            return self.cache.outputs(self.backbone, features, lengths, stages)
+        with torch.no_grad():
+            lengths = lengths.to(features.device, non_blocking=True)
+            return self.backbone(features, lengths, range(self.first_tuned), stages)
+
+    def _should_recompute(self, features: Tensor) -> bool:
+        """It changes no result, so it can be decided from the size of each batch."""
+        if not (self.training and torch.is_grad_enabled()):
+            return False
+        if self.recompute is not None:
+            return self.recompute
+        frames, layers = self.backbone.frames(features.size(1)), self.backbone.num_stages - self._first_trained
+        per_channel = _ACTIVATIONS_PER_CHANNEL + _ACTIVATIONS_PER_SCORE * frames / _CHANNELS_PER_HEAD
+        needed = 4 * layers * len(features) * frames * self.backbone.width * per_channel
+        recompute = needed > _MEMORY_FOR_ACTIVATIONS * memory_bytes(features.device)
+        if recompute and not self._has_recomputed:
+            logger.info("Activations would take %.1f GB, so large batches use activation checkpointing.", needed / 1e9)
+            self._has_recomputed = True
+        return recompute
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

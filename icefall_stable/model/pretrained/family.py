@@ -1,0 +1,148 @@
+"""The flags of a run on a pretrained encoder, and what the trainer and the export ask of the family."""
+
+import copy
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from icefall_stable.errors import UserError
+from icefall_stable.model.encoder import check_layer_count
+from icefall_stable.model.family import Corpus, Family, FamilyOptions, Run
+from icefall_stable.model.pretrained.cache import OutputCache
+from icefall_stable.model.pretrained.config import PretrainedConfig, published_facts
+from icefall_stable.model.pretrained.defaults import default_flags
+from icefall_stable.model.pretrained.encoder import PretrainedEncoder
+from icefall_stable.model.pretrained.source import Source
+from icefall_stable.model.transducer import Transducer, TransducerConfig
+from icefall_stable.options import Flags, option
+
+logger = logging.getLogger(__name__)
+
+CACHE_FOLDER = "encoder-cache"
+_NEVER_REACHED = 1e9  # Eve shrinks a tensor whose RMS is above its target, which would wipe out what was learnt
+
+
+@dataclass(frozen=True)
+class PretrainedOptions(FamilyOptions):
+    """Pretrained encoder."""
+
+    config_class = PretrainedConfig
+    regularisation = ("dropout", "pretrained_lr_factor")
+
+    pretrained: str | None = option(None, "a hub id such as openai/whisper-base, or a folder with such a model")
+    pretrained_revision: str | None = option(None, "its branch, tag or commit on the hub (default: main)")
+    head_dim: int | None = option(None, "width of the new layers on top of it (default: 192)", minimum=2)
+    head_layers: int | None = option(None, "how many of those there are (default: 3)", minimum=0)
+    decoder_dim: int | None = option(None, "width of the decoder", minimum=1)
+    joiner_dim: int | None = option(None, "width of the joiner", minimum=1)
+    context_size: int | None = option(None, "tokens that the decoder sees (default: 2)", minimum=1)
+    dropout: float = option(PretrainedConfig.dropout, "dropout rate in the new layers", minimum=0, maximum=0.9)
+    pretrained_lr_factor: float = option(
+        PretrainedConfig.pretrained_lr_factor, "the rate of pretrained layers, as a share of --initial-lr", minimum=0
+    )
+    encoder_cache: str = option(
+        "auto", f"the folder for the frozen layers' outputs, or off; auto is DATA_DIR/{CACHE_FOLDER} on a CPU"
+    )
+    activation_checkpointing: bool | None = option(
+        None, "compute trained layers again in the backward pass (default: when a batch needs it)"
+    )
+
+    def shape_flags(self) -> list[str]:
+        return [name for name in super().shape_flags() if name not in ("encoder_cache", "activation_checkpointing")]
+
+    def new_model(self, vocab_size: int, ctc_head: bool) -> TransducerConfig:
+        if not self.pretrained:
+            raise UserError("--encoder pretrained needs a model. Give one, such as --pretrained openai/whisper-base.")
+        facts = published_facts(Source.find(self.pretrained, self.pretrained_revision))
+        values = {**self._sizes(), **self._regularisation(), **facts, "vocab_size": vocab_size, "ctc_head": ctc_head}
+        return PretrainedConfig(**values)
+
+    def stored_model(self, stored: Any, source: Path) -> TransducerConfig:
+        """The same weights may now have another name, as when their folder has moved."""
+        options = replace(self, pretrained_revision=None)  # a branch stands for the commit that the run began with
+        if isinstance(stored, PretrainedConfig) and self.pretrained and Path(self.pretrained).expanduser().is_dir():
+            found = Source.find(self.pretrained)
+            if found.name == stored.pretrained or found.revision() == stored.pretrained_revision:
+                options, stored = replace(options, pretrained=None), replace(stored, pretrained=found.name)
+        return FamilyOptions.stored_model(options, stored, source)
+
+
+class PretrainedFamily(Family):
+    options_class = PretrainedOptions
+    kept_in_fine_tuning = ("train_encoder_layers", "pretrained_lr_factor", "dropout")
+
+    def is_implied_by(self, flags: Mapping[str, Any]) -> bool:
+        return bool(flags.get("pretrained"))
+
+    def default_flags(self, corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
+        return default_flags(corpus, chosen)
+
+    def config_for_layers(self, config: TransducerConfig, layers: int | None) -> TransducerConfig:
+        assert isinstance(config, PretrainedConfig)
+        check_layer_count(layers or 0, config.backbone_layers)
+        stages = config.backbone_layers + 1 if layers is None else layers
+        return replace(config, tuned_stages=max(config.tuned_stages, stages))
+
+    def start_training(self, model: Transducer, run: Run) -> None:
+        config, encoder = _parts(model)
+        logger.info("Pretrained encoder: %s.", config.describe())
+        encoder.recompute = run.flags["activation_checkpointing"]
+        encoder.cache = _open_cache(config, encoder, run)
+
+    def parameter_groups(self, model: Transducer) -> list[dict[str, Any]]:
+        config, encoder = _parts(model)
+        pretrained = list(encoder.pretrained.parameters())
+        known = set(map(id, pretrained))
+        groups: list[dict[str, Any]] = [
+            {"params": pretrained, "rate_factor": config.pretrained_lr_factor, "target_rms": _NEVER_REACHED},
+            {"params": [parameter for parameter in model.parameters() if id(parameter) not in known]},
+        ]
+        return [group for group in groups if group["params"]]
+
+    def self_contained(self, model: Transducer) -> Transducer:
+        config, encoder = _parts(model)
+        whole = copy.copy(model)
+        whole._modules = dict(model._modules)
+        whole.config = replace(config, self_contained=True)
+        whole.encoder = PretrainedEncoder(whole.config, encoder.backbone)
+        whole.encoder.head = encoder.head
+        return whole.eval()
+
+
+def _parts(model: Transducer) -> tuple[PretrainedConfig, PretrainedEncoder]:
+    assert isinstance(model.config, PretrainedConfig) and isinstance(model.encoder, PretrainedEncoder)
+    return model.config, model.encoder
+
+
+def _open_cache(config: PretrainedConfig, encoder: PretrainedEncoder, run: Run) -> OutputCache | None:
+    stages, place = encoder.frozen_outputs, run.flags["encoder_cache"]
+    if place == "off" or not stages:
+        return None
+    if run.flags.get("reverb_probability") or run.flags.get("narrowband_probability"):
+        logger.info("The audio differs in each epoch, so the frozen layers' outputs are not cached.")
+        return None
+    if place == "auto":
+        homes = [run.flags["data_dir"], run.flags["exp_dir"]]
+        place = Path(next((home for home in homes if os.access(home, os.W_OK)), homes[-1]), CACHE_FOLDER)
+    cache = OutputCache(Path(place), config.pretrained_revision + config.model_settings)
+    frames = run.epoch_seconds * encoder.front_end.frames_per_second / encoder.backbone.stride
+    needed = 2 * frames * config.backbone_dim * len(stages)
+    try:
+        room = cache.room(stages)
+    except OSError as error:
+        raise UserError(f"--encoder-cache {place} cannot be used ({error.strerror}). Give another, or off.") from None
+    if needed > room:
+        logger.warning(
+            "The frozen layers' outputs would take %.1f GB, and %s has room for %.1f GB, so they are computed in each "
+            "epoch. Give a larger disk with --encoder-cache to train faster.",
+            *(needed / 1e9, place, room / 1e9),
+        )
+        return None
+    logger.info(
+        "The frozen layers run once for each utterance, which slows the first epoch. %s keeps their outputs (%.1f GB).",
+        *(cache.folder, needed / 1e9),
+    )
+    return cache

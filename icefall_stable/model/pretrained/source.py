@@ -1,0 +1,208 @@
+"""Finding a pretrained model on the hub or in a folder, and loading its weights. None of its own code is ever run."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from icefall_stable.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_DESCRIPTIONS = ["config.json", "preprocessor_config.json", "processor_config.json", "tokenizer.json", "README.md"]
+# In order of preference. transformers reads the second kind with torch's `weights_only`.
+_WEIGHTS = (("model.safetensors", "model-*.safetensors"), ("pytorch_model.bin", "pytorch_model-*.bin"))
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MAX_JSON_BYTES = 100 << 20
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise UserError(
+            "Pretrained encoders need the package transformers. Run `pip install 'icefall_stable[pretrained]'`."
+        ) from None
+    if int(transformers.__version__.split(".")[0]) < 5:
+        raise UserError(
+            f"transformers {transformers.__version__} is too old. Run `pip install 'icefall_stable[pretrained]'`."
+        )
+    return transformers
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's files. `name` is a hub id or an absolute path."""
+
+    name: str
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "Source":
+        """Fetch at most the small files that describe the model. A model that is on disk needs no network."""
+        import_transformers()
+        if (folder := Path(name).expanduser()).is_dir():
+            return cls(str(folder.resolve()), folder.resolve())
+        if not _HUB_ID.fullmatch(name) or folder.exists():
+            raise UserError(
+                f"The pretrained model {name} is neither a folder nor a hub id such as openai/whisper-base. "
+                "Correct --pretrained, or put the folder back if it has moved."
+            )
+        cached = _cached_snapshot(name, revision)
+        is_whole = cached is not None and bool(_weight_files(cached))  # the weights are fetched last
+        return cls(name, cached if cached and is_whole else _download(name, revision, _DESCRIPTIONS))
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    def revision(self) -> str:
+        """The hub's commit, or a digest of a folder's weights."""
+        if not self.is_local:
+            return self.folder.name
+        digest = hashlib.sha256()
+        for path in self._weights():
+            with path.open("rb") as file:
+                while block := file.read(1 << 24):
+                    digest.update(block)
+        return digest.hexdigest()[:40]
+
+    def licence(self) -> str | None:
+        """What the header of the model card states."""
+        card = self.folder / "README.md"
+        text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
+        header = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
+        found = header and re.search(r"^license:[\s-]*['\"]?(\w[\w .+-]*)", header[1], re.MULTILINE)
+        return found[1].strip() if found else None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            if path.stat().st_size > _MAX_JSON_BYTES:
+                raise ValueError(f"it is over {_MAX_JSON_BYTES >> 20} MB")
+            return dict(json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            raise self.incomplete(f"it has no {name}") from None
+        except (ValueError, TypeError) as error:
+            raise self.incomplete(f"{name} cannot be read: {error}") from None
+
+    def extractor_settings(self) -> dict[str, Any]:
+        if (self.folder / "processor_config.json").is_file():
+            settings = self.read_json("processor_config.json").get("feature_extractor")
+            if isinstance(settings, dict):
+                return settings
+        return self.read_json("preprocessor_config.json")
+
+    def load(self, model_class: Any, config: Any, needed: tuple[str, ...] = ("",)) -> Any:
+        """The model in float32. No weight whose name starts with one of `needed` may be missing."""
+        weights = self._weights()
+        try:
+            with _quiet(), torch.random.fork_rng(devices=[]):
+                model, report = model_class.from_pretrained(
+                    self.folder,
+                    config=config,
+                    dtype=torch.float32,
+                    use_safetensors=weights[0].suffix == ".safetensors",
+                    weights_only=True,
+                    local_files_only=True,
+                    trust_remote_code=False,
+                    use_kernels=False,  # they are compiled code from the hub
+                    output_loading_info=True,
+                )
+        except MemoryError:
+            raise
+        except Exception as error:  # each format fails in its own way
+            raise self.incomplete(str(error).strip().partition("\n")[0][:200] or type(error).__name__) from error
+        if missing := sorted(name for name in report["missing_keys"] if name.startswith(needed)):
+            raise self.incomplete(f"{len(missing)} weight(s) are missing, such as {missing[0]}")
+        return model
+
+    def incomplete(self, problem: str) -> UserError:
+        remedy = (
+            "Copy or save the whole model again, with its feature extractor"
+            if self.is_local
+            else f"Delete {self.folder.parents[1]}, and it will be downloaded again"
+        )
+        return UserError(f"The pretrained model {self.name} is incomplete or damaged ({problem}). {remedy}.")
+
+    def _weights(self) -> list[Path]:
+        for whole, shards in _WEIGHTS:
+            if not self.is_local and not _weight_files(self.folder):
+                logger.info("Downloading %s of %s.", whole, self.name)
+                _download(self.name, self.folder.name, [whole, f"{whole}.index.json", shards])
+        if files := _weight_files(self.folder):
+            return files
+        raise self.incomplete("its model.safetensors or pytorch_model.bin, or a shard of it, is missing")
+
+
+def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the entries by which a configuration can name code, kernels or other files for transformers to load."""
+    unwanted = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "processor_class")
+    return {
+        name: plain_settings(value) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name not in unwanted and not name.startswith("_") and not name.endswith("_implementation")
+    }
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The files of the first format that is there in full."""
+    for whole, shards in _WEIGHTS:
+        if (folder / whole).is_file():
+            return [folder / whole]
+        files = sorted(path for path in folder.glob(shards) if path.is_file())
+        if files and (folder / f"{whole}.index.json").is_file() and files[0].stem.endswith(f"-of-{len(files):05d}"):
+            return files
+    return []
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(name, "config.json", revision=revision)
+    except ValueError:  # not a valid id, which the download will say
+        return None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its terms on its page, and log in with `hf auth login`"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision}. Check --pretrained-revision"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on the hub. Check its spelling, or log in if it is private"
+    except Exception as error:  # the client passes on its transport's errors, and the disk's
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200].rstrip(".")
+        problem = (
+            f"is not on this machine in full, and cannot be downloaded ({cause}). Check the name and the network "
+            "and run the command again, or copy the model here and give its folder as --pretrained"
+        )
+    raise UserError(f"The pretrained model {name} {problem}.")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers lists the weights that it leaves unused, which here are whole decoders."""
+    log = import_transformers().logging
+    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if bars:
+            log.enable_progress_bar()
