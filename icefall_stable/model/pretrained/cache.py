@@ -16,6 +16,7 @@ from torch import Tensor
 
 from icefall_stable.files import atomic_path
 from icefall_stable.model.pretrained.backbones import Backbone
+from icefall_stable.transfer import to_device
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class OutputCache:
         if missing := [index for index, outputs in enumerate(found) if not outputs]:
             with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
                 computed = backbone(
-                    features[missing], lengths[missing].to(features.device), range(max(stages) + 1), stages
+                    features[missing], to_device(lengths[missing], features.device), range(max(stages) + 1), stages
                 )
             for row, index in enumerate(missing):
                 found[index] = {stage: computed[stage][row, : frames[index]].half().cpu() for stage in stages}
@@ -55,7 +56,7 @@ class OutputCache:
         for block, stage in zip(padded, stages, strict=True):
             for row, outputs in zip(block, found, strict=True):
                 row[: len(outputs[stage])] = outputs[stage]
-        return dict(zip(stages, padded.to(features.device), strict=True))
+        return dict(zip(stages, to_device(padded, features.device), strict=True))
 
     def _paths(self, features: Tensor, stages: Collection[int]) -> dict[int, Path]:
         key = hashlib.sha256(features.contiguous().numpy().data).hexdigest()[:40]

@@ -14,6 +14,7 @@ from icefall_stable.model.encoder import Encoder, padding_mask
 from icefall_stable.model.pretrained.backbones import Backbone
 from icefall_stable.model.pretrained.cache import OutputCache
 from icefall_stable.model.pretrained.head import Head
+from icefall_stable.transfer import to_device
 
 if TYPE_CHECKING:
     from icefall_stable.model.pretrained.config import PretrainedConfig
@@ -62,7 +63,7 @@ class PretrainedEncoder(Encoder):
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self._run_frozen(features, lengths)
-        lengths = lengths.to(features.device, non_blocking=True)
+        lengths = to_device(lengths, features.device)
         if stages := range(self.first_tuned, self.backbone.num_stages):
             x = outputs.get(self.first_tuned - 1, features)
             outputs |= self.backbone(x, lengths, stages, self.heard, self._should_recompute(features))
@@ -106,7 +107,7 @@ class PretrainedEncoder(Encoder):
         if self.cache:
             return self.cache.outputs(self.backbone, features, lengths, stages)
         with torch.no_grad():
-            lengths = lengths.to(features.device, non_blocking=True)
+            lengths = to_device(lengths, features.device)
             return self.backbone(features, lengths, range(self.first_tuned), stages)
 
     def _should_recompute(self, features: Tensor) -> bool:
