@@ -1,53 +1,35 @@
-"""What a training process needs from the operating system: a device, the folder's lock and orderly stops."""
+"""What a training process needs from the operating system: a device and the folder's lock."""
 
 import errno
 import fcntl
 import logging
 import os
-import signal
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType
+from typing import IO
 
 import torch
 
 from icefall_stable import losses
+from icefall_stable.data.workers import STOP_SIGNALS as STOP_SIGNALS
 from icefall_stable.errors import UserError
+from icefall_stable.training.cluster.placement import find_placement
+from icefall_stable.training.cluster.signals import StopSignal as StopSignal
 
 logger = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-class StopSignal:
-    """Notes SIGTERM or Ctrl-C, so that the step under way can finish and be saved."""
-
-    def __init__(self) -> None:
-        self.number = 0
-
-    @contextmanager
-    def caught(self) -> Iterator[None]:
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def _note(self, number: int, _frame: FrameType | None) -> None:
-        self.number = self.number or number
+LOCK_FILE = ".lock"
 
 
 def choose_device(name: str) -> torch.device:
     """This rank's device."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-    needed = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    placement, count = find_placement(), torch.cuda.device_count()
+    has_own_gpu = placement.launcher == "srun" and count == 1  # as with --gpus-per-task 1
+    index, needed = (0, 1) if has_own_gpu else (placement.local_rank, placement.local_size)
     if needed > count:
         raise UserError(f"This run needs {needed} GPUs and torch sees {count}. Start fewer ranks, or use --device cpu.")
     torch.cuda.set_device(index)
@@ -68,11 +50,11 @@ def check_device_can_run(device: torch.device, loss_backend: str, precision: str
 
 
 @contextmanager
-def locked(exp_dir: Path) -> Iterator[None]:
+def locked(exp_dir: Path) -> Iterator[IO[str]]:
     """Keep other runs out of the folder. The lock ends with this process, and workers do not inherit it."""
     try:
         exp_dir.mkdir(parents=True, exist_ok=True)
-        file = (exp_dir / ".lock").open("a+", encoding="utf-8")
+        file = (exp_dir / LOCK_FILE).open("a+", encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write to {exp_dir}: {error.strerror}. Choose another --exp-dir.") from None
     with file:
@@ -87,6 +69,28 @@ def locked(exp_dir: Path) -> Iterator[None]:
                 ) from None
             logger.warning("The file system of %s has no locks, so a second run there would not be noticed.", exp_dir)
         file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}\n")
+        file.write(this_process() + "\n")
         file.flush()
-        yield
+        yield file
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def lock_owner(exp_dir: Path) -> str:
+    """Who took the lock last, or "". The owner must not ask, as closing the file would release its lock."""
+    try:
+        return (exp_dir / LOCK_FILE).read_text(encoding="utf-8", errors="replace")[:200].strip()
+    except OSError:
+        return ""
+
+
+def is_locked(exp_dir: Path) -> bool:
+    """Whether another process has the lock."""
+    try:
+        with (exp_dir / LOCK_FILE).open("rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN) and error.filename is None
+    return False

@@ -10,17 +10,25 @@ from typing import Any
 
 from icefall_stable.console import progress_bar
 from icefall_stable.training.config import TrainConfig
-from icefall_stable.training.guard.incidents import Incident, append_incident, open_incident_file
+from icefall_stable.training.guard.incidents import Incident
+from icefall_stable.training.journal import Journal
 from icefall_stable.training.state.position import Position
 from icefall_stable.training.step.metrics import Totals
 
 logger = logging.getLogger(__name__)
 
-_ROUTINE_ACTIONS = ("keep", "drop-ctc", "resume")
-
 
 class Reporter:
-    def __init__(self, config: TrainConfig, position: Position, batches_per_epoch: int, active: bool) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        position: Position,
+        batches_per_epoch: int,
+        active: bool,
+        journal: Journal | None = None,
+    ) -> None:
+        self.journal = journal or Journal(config.exp_dir)
+        self.journal.position = position
         self.config, self.position, self.active = config, position, active
         self.batches_per_epoch = batches_per_epoch
         last_step = position.last_step(config.num_epochs, batches_per_epoch)
@@ -33,21 +41,21 @@ class Reporter:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        if self.active:
-            open_incident_file(self.config.exp_dir)
-        if self.active and self.config.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            # The curves of steps that a crash has undone are hidden, since those steps run again.
-            self._writer = SummaryWriter(str(self.config.exp_dir / "tensorboard"), purge_step=self.position.step + 1)
+        self.open_tensorboard()
         self._started = (time.monotonic(), self.position.step)
         try:
             with self._bar:
                 yield
         finally:
-            with self._surviving_a_full_disk():
-                if self._writer:
-                    self._writer.close()
+            self._close_tensorboard()
+
+    def open_tensorboard(self) -> None:
+        self._close_tensorboard()
+        if self.active and self.config.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # The curves of steps that a crash has undone are hidden, since those steps run again.
+            self._writer = SummaryWriter(str(self.journal.exp_dir / "tensorboard"), purge_step=self.position.step + 1)
 
     def scalars(self, values: Mapping[str, float], prefix: str = "", step: int | None = None) -> None:
         with self._surviving_a_full_disk():
@@ -62,9 +70,7 @@ class Reporter:
     def incidents(self, incidents: Iterable[Incident]) -> None:
         """Record events. Those that do not say when they happened, happened now."""
         for incident in incidents if self.active else ():
-            incident.step, incident.epoch = incident.step or self.position.step, incident.epoch or self.position.epoch
-            append_incident(self.config.exp_dir, incident)
-            logger.log(logging.INFO if incident.action in _ROUTINE_ACTIONS else logging.WARNING, incident.describe())
+            self.journal.record(incident)
             self._incident_counts[incident.kind] += 1
             self.scalars({incident.kind: self._incident_counts[incident.kind]}, "incidents/")
             self.text("incidents/log", [incident.describe()])
@@ -110,6 +116,11 @@ class Reporter:
     def _log(self, line: str) -> None:
         if self.active:
             logger.info(line)
+
+    def _close_tensorboard(self) -> None:
+        with self._surviving_a_full_disk():
+            if self._writer:
+                self._writer.close()
 
     def _time_left(self) -> timedelta:
         started, first_step = self._started

@@ -13,20 +13,21 @@ from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.model.speed import compile_layers
 from icefall_stable.training import preflight
+from icefall_stable.training.changes import changes_of_machine, store_changed_flags
+from icefall_stable.training.cluster.signals import signal_name
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.diagnose.dumps import DumpWriter
 from icefall_stable.training.guard.decisions import Action, Decision
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.guard.triage import RankReport
-from icefall_stable.training.process import StopSignal
+from icefall_stable.training.journal import Journal
 from icefall_stable.training.reporter import Reporter
 from icefall_stable.training.state import restore
-from icefall_stable.training.state.saver import Saver
+from icefall_stable.training.state.saver import SaveFailed, Saver
 from icefall_stable.training.state.snapshots import Snapshots
 from icefall_stable.training.state.start import Start, set_aside_stale_files
 from icefall_stable.training.step.objective import Examples
-from icefall_stable.training.step.ranks import RankLost, Ranks
-from icefall_stable.training.stored_flags import store_flags
+from icefall_stable.training.step.ranks import Ranks
 from icefall_stable.training.training_step import RefusedBatch, StepResult, TrainingStep
 from icefall_stable.training.validation import validate
 
@@ -42,8 +43,11 @@ class TrainingStopped(UserError):
 class Trainer:
     """One rank's part of a run. All ranks go through the same calls in the same order."""
 
-    def __init__(self, config: TrainConfig, start: Start, ranks: Ranks, device: torch.device) -> None:
+    def __init__(
+        self, config: TrainConfig, start: Start, ranks: Ranks, device: torch.device, journal: Journal | None = None
+    ) -> None:
         self.config, self.start, self.ranks, self.device = config, start, ranks, device
+        self.journal = journal or Journal(config.exp_dir, ranks.rank)
         self.data = PreparedData(config.data)
         self.tokenizer = restore.choose_tokenizer(config, self.data, start)
         self.step = self._build_step()
@@ -58,9 +62,10 @@ class Trainer:
         restore.restore_step(self.step, start, self.loader.num_batches)
         self.position = restore.restore_position(start, self.loader.num_batches)
         self.step.last_step = self.position.last_step(config.num_epochs, self.loader.num_batches)
-        self.reporter = Reporter(config, self.position, self.loader.num_batches, active=ranks.is_leader)
+        self.reporter = Reporter(config, self.position, self.loader.num_batches, ranks.is_leader, self.journal)
         self.saver = self._build_saver()
-        self.stop_signal = StopSignal()
+        self.stop_signal = ranks.watchdog.stop
+        self._changes = changes_of_machine(start, ranks.world_size)
         start.contents = {}  # everything in it has been copied
 
     model = property(lambda self: self.step.model)
@@ -74,11 +79,12 @@ class Trainer:
             try:
                 while self.position.epoch <= self.config.num_epochs and not self._out_of_steps():
                     self._train_epoch()
-            except Exception as error:
-                if isinstance(error, RankLost) or not isinstance(error, UserError | Interrupted):
+                self._save_unsaved_steps()
+            except BaseException as error:
+                stands_in = self.ranks.stands_in_for_leader(error) and self.journal.shares_leaders_folder()
+                if (self.ranks.is_leader or stands_in) and not isinstance(error, SaveFailed):
                     self.saver.save_alone()
                 raise
-            self._save_unsaved_steps()
             self._stop_on(self.ranks.gather(self.stop_signal.number))
         logger.info("Done after %d steps. The checkpoints are in %s.", self.position.step, self.config.exp_dir)
 
@@ -98,12 +104,13 @@ class Trainer:
         return TrainingStep(model, config, ranks, dumps)
 
     def _build_saver(self) -> Saver:
-        average = restore.restore_average(self.model, self.start) if self.ranks.is_leader else None
+        average = restore.restore_average(self.model, self.start)
         self.start.repairs = restore.fit_scales_to_clamp(self.step, self.start, average)
         snapshots = Snapshots(self.model, self.step.optimizer)
         restore.restore_snapshots(snapshots, self.start, repaired=bool(self.start.repairs))
         facts = self.loader.num_batches, self.tokenizer.to_bytes(), self.data.language
-        return Saver(self.step, self.position, average, snapshots, *facts, self.reporter.incidents, self.position.step)
+        parts = self.step, self.position, average, snapshots
+        return Saver(*parts, *facts, self.reporter.incidents, lambda: self.journal.exp_dir, self.position.step)
 
     def _begin(self) -> None:
         self._describe_run()
@@ -115,10 +122,20 @@ class Trainer:
         if any(incident.kind == "diverged" for incident in self.start.unusable.values()):
             self._lower_learning_rate("the newest checkpoint had diverged", self.position.step)
         if self.ranks.is_leader:
-            store_flags(self.config)
+            for change in [*store_changed_flags(self.config), *self._changes]:
+                self.journal.record_quietly(change)
+        self.journal.on_restore += [self._refill_folder]
+        if self.start.lacks_epoch_file:
+            self._save_epoch(self.position.epoch - 1)
         self._watch_scales()
         if self.config.scan_memory or (self.config.scan_memory is None and self.device.type == "cuda"):
             preflight.scan_memory(self.step, map(self.examples, self.loader.largest_batches()))
+
+    def _refill_folder(self) -> None:
+        if self.journal.exp_dir == self.config.exp_dir:
+            store_changed_flags(self.config)
+        self.reporter.open_tensorboard()
+        self.saver.save_again()
 
     def _describe_run(self) -> None:
         with losses.use_backend(self.config.loss.loss_backend):
@@ -138,7 +155,7 @@ class Trainer:
 
     def _train_epoch(self) -> None:
         position = self.position
-        for batch in self.loader.batches(position.epoch, start=position.batch):
+        for batch in self.ranks.watchdog.steps(self.loader.batches(position.epoch, start=position.batch)):
             result = self._train_on(self.examples(batch))
             self._follow(result.decision)
             self._run_periodic_tasks(result)
@@ -167,7 +184,8 @@ class Trainer:
     def _stop_on(self, signals: list[int]) -> None:
         if number := max(signals):
             self._save_unsaved_steps()
-            raise Interrupted(number, f"Stopped after step {self.position.step}. The same command continues the run.")
+            stopped = f"Stopped by {signal_name(number)} after step {self.position.step}"
+            raise Interrupted(number, f"{stopped}. The same command continues the run.")
 
     def _follow(self, decision: Decision) -> None:
         if decision.action in (Action.APPLY, Action.SKIP):
@@ -200,12 +218,15 @@ class Trainer:
         if step % config.log_interval == 0 or step == 1:
             self.reporter.step(result.totals, self.step.curves(result))
             self._watch_scales()
+        # The average follows from the step alone, so that it is the same however often the run is interrupted.
+        saves = step % config.save_every_n == 0 or self.position.batch == self.loader.num_batches
+        if (saves or step % config.average_period == 0) and self._is_healthy():
+            self.average.update(self.model, step)
         snapshot_due = config.safety.guard and step % config.safety.snapshot_period == 0
-        if (snapshot_due or step % config.average_period == 0) and self._is_healthy():
-            if snapshot_due:
-                self.snapshots.take(step)
-            if self.average and step % config.average_period == 0:
-                self.average.update(self.model, step)
+        if snapshot_due and all(self.ranks.gather(self._is_healthy())):
+            self.snapshots.take(step)
+        self.journal.restore_if_deleted()
+        self.saver.retry()
         if step % config.valid_interval == 0 and self.position.batch < self.loader.num_batches:
             self._validate()
         if step % config.save_every_n == 0:
@@ -218,19 +239,23 @@ class Trainer:
         if position.epoch_totals.utterances == 0:
             self._follow(self.step.guard.out_of_skips())
         self._ensure_sound_weights()
-        best = position.note_losses(valid=self._validate())
+        position.note_losses(valid=self._validate())
         position.start_epoch(finished + 1)
-        self.saver.save(f"epoch-{finished}.pt", also_as=[f"best-{kind}-loss.pt" for kind in best])
+        self._save_epoch(finished)
+
+    def _save_epoch(self, epoch: int) -> None:
+        self.saver.save(f"epoch-{epoch}.pt", also_as=self.position.best_files(epoch))
 
     def _validate(self) -> float | None:
         if not self.data.dev_splits:
             return None
         # A scheduler's SIGKILL follows its SIGTERM too soon to wait for the end of a validation.
-        batches = takewhile(lambda _: not self.stop_signal.number, self._dev_batches())
+        batches = takewhile(lambda _: not self.stop_signal.number, self.ranks.watchdog.steps(self._dev_batches()))
         totals, incidents = validate(self.step, map(self.examples, batches))
         self._stop_on(self.ranks.gather(self.stop_signal.number))
         self.reporter.incidents(incidents)
         self.reporter.validation(totals)
+        self.journal.restore_if_deleted()
         return totals.per_frame().get("loss")
 
     def _dev_batches(self) -> Iterator[Batch]:
@@ -254,7 +279,7 @@ class Trainer:
         return self.config.max_steps is not None and self.position.step >= self.config.max_steps
 
     def _is_healthy(self) -> bool:
-        return self.step.guard.unhealthy_steps == 0 and not any(self.ranks.gather(self.step.weights_fault()))
+        return self.step.guard.unhealthy_steps == 0 and not self.step.weights_fault()
 
     def _ensure_sound_weights(self) -> None:
         """A step checks the weights before its update, so the newest update has not been checked yet."""

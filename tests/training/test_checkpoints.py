@@ -58,13 +58,17 @@ def test_a_killed_run_with_workers_resumes_to_the_same_weights(tones, tmp_path, 
     assert log_text(tmp_path).count("24 utterances trained on") == 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
 def test_a_stop_signal_saves_and_the_run_continues_exactly(tones, tmp_path, unbroken, number):
     send = after_each_step(lambda trainer, _: trainer.position.step == 4 and os.kill(os.getpid(), number))
     with pytest.raises(Interrupted) as stop:
         run(tones, tmp_path, adapt=send, **RUN)
     assert stop.value.exit_status == 128 + number
     assert (tmp_path / "checkpoint-6.pt").is_file()
+    end = read_incidents(tmp_path, milestones=True)[-1]
+    assert (end.kind, end.action, end.step) == ("signal", "end", 6)
+    assert number.name in end.detail
+    assert number.name in log_text(tmp_path).splitlines()[-1]
     run(tones, tmp_path, **RUN)
     assert_identical(tmp_path / "epoch-2.pt", unbroken / "epoch-2.pt")
 
@@ -130,13 +134,14 @@ def test_a_full_disk_costs_a_save_and_then_stops_with_earlier_files_whole(tones,
 
     try:
         with pytest.raises(UserError, match=r"could not write .* resumes from step 3"):
-            run(tones, tmp_path, adapt=after_each_step(fill_disk), **RUN)
+            run(tones, tmp_path, adapt=after_each_step(fill_disk), save_timeout=0.01, **RUN)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [incident.kind for incident in read_incidents(tmp_path)] == ["save-failed"] * 3
     assert [path.name for path in tmp_path.glob("*.pt")] == ["checkpoint-3.pt"]
+    assert "training ends: could not write" in log_text(tmp_path).splitlines()[-1]
     run(tones, tmp_path, **RUN)
-    assert torch.equal(*(flat_weights(read_checkpoint(d / "epoch-2.pt")["model"]) for d in (tmp_path, unbroken)))
+    assert_identical(tmp_path / "epoch-2.pt", unbroken / "epoch-2.pt")
 
 
 def test_start_epoch_goes_back_and_sets_later_files_aside(tones, tmp_path):
@@ -173,14 +178,14 @@ def test_only_the_last_k_batch_checkpoints_are_kept(tones, tmp_path):
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4.pt", "checkpoint-5.pt"]
 
 
-@pytest.mark.parametrize(("start", "end", "shares"), [(5, 9, {8: 3, 9: 1}), (5, 7, {7: 2})])
+@pytest.mark.parametrize(("start", "end", "shares"), [(5, 9, {8: 4, 9: 1}), (5, 7, {7: 3}), (4, 8, {8: 4})])
 def test_the_average_between_checkpoints_off_the_period_is_right(tones, tmp_path, start, end, shares):
     seen = {}
     watch = after_each_step(lambda t, _: seen.update({t.position.step + 1: flat_weights(t.model.state_dict())}))
     for last in (start, end):
         run(tones, tmp_path, adapt=watch, average_period=4, max_steps=last, max_duration=2.0, initial_lr=0.02)
     averaged = load_averaged(CheckpointChoice(exp_dir=tmp_path, iter=end, avg=1))
-    expected = sum(seen[step] * share for step, share in shares.items()) / (end - start)
+    expected = sum(seen[step] * share for step, share in shares.items()) / sum(shares.values())
     torch.testing.assert_close(flat_weights(averaged.model.state_dict()), expected, rtol=0, atol=1e-5)
 
 

@@ -4,8 +4,10 @@ import json
 import logging
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,14 @@ _OUTCOMES = {
     "set-aside": "set aside",
     "warn": "training goes on",
     "stop": "training stops",
+    "save": "saved",
+    "start": "training starts",
+    "change": "changed",
+    "end": "training ends",
 }
+_REQUIRED = {"time": str, "kind": str, "action": str, "detail": str, "step": int, "epoch": int, "rank": int}
+_OPTIONAL = ("cut_ids", "blamed", "dump")
+_MILESTONES = ("start", "change", "end")
 
 
 @dataclass
@@ -51,6 +60,10 @@ class Incident:
         line += f" Dump: {self.dump}" if self.dump else ""
         return " ".join(line.split())
 
+    def line(self) -> str:
+        """Its line in `incidents.jsonl`."""
+        return json.dumps({"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), **asdict(self)}) + "\n"
+
     def tally(self) -> Counter[str]:
         """What this adds to an epoch's counts: utterances where single ones were acted on, otherwise one event."""
         if self.action in ("keep", "drop", "drop-ctc"):
@@ -64,10 +77,9 @@ def blame(kind: str, action: str, cut_id: str, detail: str) -> Incident:
 
 def append_incident(exp_dir: Path, incident: Incident) -> None:
     """Add a line to `incidents.jsonl`. A full disk costs the line, which the log also has, and not the run."""
-    record = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), **asdict(incident)}
     try:
         with (exp_dir / INCIDENTS_FILE).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+            file.write(incident.line())
     except OSError as error:
         logger.warning("Could not write to %s: %s", exp_dir / INCIDENTS_FILE, error.strerror)
 
@@ -83,6 +95,20 @@ def open_incident_file(exp_dir: Path) -> None:
             file.truncate(size - unfinished)
 
 
-def read_incidents(exp_dir: Path) -> list[Incident]:
-    records = map(json.loads, (exp_dir / INCIDENTS_FILE).read_text(encoding="utf-8").splitlines())
+def read_incidents(exp_dir: Path, milestones: bool = False) -> list[Incident]:
+    """What was unusual. `milestones` adds each start, change of flags and end."""
+    records = [record for record in read_records(exp_dir) if milestones or record["action"] not in _MILESTONES]
     return [Incident(**{key: value for key, value in record.items() if key != "time"}) for record in records]
+
+
+def read_records(exp_dir: Path) -> list[dict[str, Any]]:
+    """The lines of `incidents.jsonl`, with their times. A damaged line costs a warning, and never a run."""
+    records, lines = [], (exp_dir / INCIDENTS_FILE).read_bytes().splitlines()
+    for line in filter(bytes.strip, lines):
+        with suppress(ValueError, TypeError, KeyError, OverflowError):
+            record = json.loads(line)
+            known = {name: kind(record[name]) for name, kind in _REQUIRED.items()}
+            records.append({**{name: record[name] for name in _OPTIONAL if name in record}, **known})
+    if damaged := sum(map(bool, map(bytes.strip, lines))) - len(records):
+        logger.warning("%s has %d damaged line(s), which are passed over.", exp_dir / INCIDENTS_FILE, damaged)
+    return records

@@ -49,6 +49,11 @@ class Position:
             best.append("valid")
         return best
 
+    def best_files(self, epoch: int) -> list[str]:
+        """The other names that this epoch's checkpoint goes by."""
+        best = {"best-train-loss.pt": self.best_train_epoch, "best-valid-loss.pt": self.best_valid_epoch}
+        return [name for name, best_epoch in best.items() if best_epoch == epoch]
+
     def start_epoch(self, epoch: int) -> None:
         self.epoch, self.batch, self.epoch_totals, self.epoch_counts = epoch, 0, Totals(), {}
 

@@ -13,6 +13,7 @@ from icefall_stable.checkpoint.contents import DamagedCheckpoint, model_weights,
 from icefall_stable.errors import UserError
 from icefall_stable.files import PARTIAL_PREFIX
 from icefall_stable.options import config_values
+from icefall_stable.training.cluster.config import CLUSTER_FLAGS
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.guard.weights import WeightCheck
@@ -32,6 +33,7 @@ class Start:
     unusable: dict[Path, Incident] = field(default_factory=dict)
     superseded: list[Path] = field(default_factory=list)
     repairs: list[Incident] = field(default_factory=list)  # made to its weights, once they are loaded
+    lacks_epoch_file: bool = False  # it was written at the end of an epoch, whose own file could not be
 
     @property
     def step(self) -> int:
@@ -48,6 +50,9 @@ def find_start(config: TrainConfig) -> Start:
     if (config.start_batch > 0 or config.start_epoch > 1) and not _written_by_same_command(start, config):
         return _requested_start(config, epochs, batches)
     if start.path:
+        position = start.contents.get("position", {})
+        at_end_of_epoch = position.get("batch") == 0 and position["epoch"] > 1
+        start.lacks_epoch_file = at_end_of_epoch and epochs.get(position["epoch"] - 1) in (None, *start.unusable)
         return start
     if start.unusable:
         causes = " ".join(incident.detail + "." for incident in start.unusable.values())
@@ -73,7 +78,9 @@ def set_aside_stale_files(exp_dir: Path, start: Start) -> list[Incident]:
 def _written_by_same_command(start: Start, config: TrainConfig) -> bool:
     """A flag that is newer than the checkpoint was at its default."""
     flags, recorded = config_values(config), {**config_values(TrainConfig()), **start.contents}
-    return all(recorded.get(name) == flags[name] for name in flags.keys() - config.model.shape_flags())
+    return all(
+        recorded.get(name) == flags[name] for name in flags.keys() - {*config.model.shape_flags(), *CLUSTER_FLAGS}
+    )
 
 
 def _requested_start(config: TrainConfig, epochs: dict[int, Path], batches: dict[int, Path]) -> Start:

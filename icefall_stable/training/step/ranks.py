@@ -1,9 +1,11 @@
 """The processes of a data-parallel run, and the few things that they exchange."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+import ctypes
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,15 +14,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from icefall_stable.errors import UserError
+from icefall_stable.training.cluster.config import ClusterConfig
+from icefall_stable.training.cluster.heartbeats import Heartbeats
+from icefall_stable.training.cluster.placement import Placement, find_placement
+from icefall_stable.training.cluster.rendezvous import meet
+from icefall_stable.training.cluster.watchdog import RankLost as RankLost
+from icefall_stable.training.cluster.watchdog import Watchdog, raising_abandoned_error
 
 Value = TypeVar("Value")
 
-_TIMEOUT = timedelta(minutes=30)
+# The watchdog ends a wait. torch's own time-out would also count the time for which a job was suspended.
+_TIMEOUT = timedelta(days=7)
+_SHORT_MESSAGE_BYTES = 2048
 _BUCKET_ELEMENTS = 2**24
-
-
-class RankLost(UserError):
-    """Another process of the run has died or cannot be reached."""
 
 
 @dataclass(frozen=True)
@@ -30,18 +36,27 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     gradient_group: Any = None
+    watchdog: Watchdog = field(default_factory=Watchdog, compare=False)
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    def stands_in_for_leader(self, error: BaseException) -> bool:
+        """Whether rank 0 has been lost, and this is the first rank that has not."""
+        lost = getattr(error, "lost", ())
+        return 0 in lost and self.rank == min(set(range(self.world_size)).difference(lost), default=0)
+
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.world_size
-        if self.world_size > 1:
-            with _noticing_lost_ranks():
-                dist.all_gather_object(values, value)
-        return values
+        """Every rank's value, on every rank. Once a rank has told the others, it cannot abandon its step."""
+        self.watchdog.commit()
+        if self.world_size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        messages = self._gather_bytes(len(data).to_bytes(8, "little") + data, _SHORT_MESSAGE_BYTES)
+        if (longest := max(int.from_bytes(message[:8], "little") for message in messages)) + 8 > _SHORT_MESSAGE_BYTES:
+            return list(map(pickle.loads, self._gather_bytes(data, longest)))
+        return [pickle.loads(message[8:]) for message in messages]
 
     def from_leader(self, action: Callable[[], Value]) -> Value:
         """Run `action` on rank 0 alone. All ranks get its result, or raise its UserError."""
@@ -53,8 +68,7 @@ class Ranks:
                 message[0] = action()
             except UserError as error:
                 message[1] = error
-        with _noticing_lost_ranks():
-            dist.broadcast_object_list(message, src=0)
+        message = self._broadcast(message)
         if message[1] is not None:
             raise message[1]
         return message[0]
@@ -71,6 +85,24 @@ class Ranks:
             raise failure
         return result
 
+    def wait(self, works: Iterable[Any]) -> None:
+        """Block until these collectives have completed. Unlike their own `wait`, this gives up on a stalled rank."""
+        started = time.monotonic()
+        with self.watchdog.doing("waiting"):
+            for work in works:
+                with self.noticing_lost_ranks():
+                    while not work.is_completed():
+                        self.watchdog.check_waiting()
+                        time.sleep(min(0.05, (time.monotonic() - started) / 16))
+                    work.wait()
+
+    @contextmanager
+    def noticing_lost_ranks(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise self.watchdog.broken_connection(error) from error
+
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Average over all ranks, as DistributedDataParallel does. A rank that has no gradient adds zeros.
 
@@ -78,50 +110,69 @@ class Ranks:
         """
         if self.world_size == 1:
             return
-        works = [self._start_average(bucket) for bucket in _buckets(parameters)]
-        with _noticing_lost_ranks():
-            for work in works:
-                work.wait()
+        self.wait([self._start_average(bucket) for bucket in _buckets(parameters)])
+
+    def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
+        """`data` is cut or padded to `size`."""
+        mine = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+        all_ranks = [torch.empty_like(mine) for _ in range(self.world_size)]
+        with self.noticing_lost_ranks():
+            work = dist.all_gather(all_ranks, mine, async_op=True)
+        self.wait([work])
+        return [message.numpy().tobytes() for message in all_ranks]
+
+    def _broadcast(self, value: Value) -> Value:
+        """Rank 0's value, which may be a whole checkpoint."""
+        data = bytearray(pickle.dumps(value if self.is_leader else None))
+        size = self.gather(len(data))[0]
+        data = data if self.is_leader else bytearray(size)
+        with self.noticing_lost_ranks():
+            work = dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), src=0, async_op=True)
+        self.wait([work])
+        return value if self.is_leader else pickle.loads(data)
 
     def _start_average(self, parameters: list[Tensor]) -> Any:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients]).div_(self.world_size)
         for parameter, piece in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = piece.view(parameter.shape)
-        with _noticing_lost_ranks():
+        with self.noticing_lost_ranks():
             return dist.all_reduce(flat, group=self.gradient_group, async_op=True)
 
 
 def launched_as_rank() -> bool:
-    """Whether torchrun, or our own launcher, started this process."""
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    """Whether torchrun, srun or our own launcher started this process."""
+    return bool(find_placement().launcher)
 
 
 @contextmanager
-def join_ranks(device: torch.device) -> Iterator[Ranks]:
-    if not launched_as_rank() or int(os.environ["WORLD_SIZE"]) == 1:
-        yield Ranks()
+def join_ranks(
+    device: torch.device, config: ClusterConfig | None = None, placement: Placement | None = None
+) -> Iterator[Ranks]:
+    """Meet the other ranks, if there are any, and watch for stalls and stop signals while the block runs."""
+    config, placement = config or ClusterConfig(), placement or find_placement()
+    rank, world_size = placement.rank, placement.world_size
+    store = meet(placement, config) if world_size > 1 else None
+    watchdog = Watchdog(config, Heartbeats(store, rank, world_size))
+    with _process_groups(device, store, placement) as group, watchdog.running(), raising_abandoned_error():
+        yield Ranks(rank, world_size, group, watchdog)
+
+
+@contextmanager
+def _process_groups(device: torch.device, store: Any, placement: Placement) -> Iterator[Any]:
+    """Yields the group for the gradients."""
+    if store is None:
+        yield None
         return
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
-    # torchrun's store outlives a restart, and would hand out the addresses of the workers that died.
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)
+    dist.init_process_group("gloo", store=store, rank=placement.rank, world_size=placement.world_size, timeout=_TIMEOUT)
+    group = dist.new_group(backend="nccl", timeout=_TIMEOUT) if device.type == "cuda" else None
     try:
-        group = dist.new_group(backend="nccl", timeout=_TIMEOUT) if device.type == "cuda" else None
-        yield Ranks(rank, world_size, group)
-    finally:
-        dist.destroy_process_group()
-
-
-@contextmanager
-def _noticing_lost_ranks() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise RankLost(
-            f"Lost contact with another rank ({str(error).splitlines()[0][:200]}). See that rank's log for the cause. "
-            "The same command resumes the run; `torchrun --max-restarts` does so by itself."
-        ) from error
+        yield group
+    except BaseException:
+        # Freeing a group, now or at exit, would wait for a collective that may never end.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((dist.group.WORLD, group)))
+        raise
+    dist.destroy_process_group()
 
 
 def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:

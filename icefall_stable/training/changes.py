@@ -1,0 +1,34 @@
+"""What differs between this start of a run and the one before."""
+
+from icefall_stable.options import flag_name
+from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.guard.incidents import Incident
+from icefall_stable.training.state.saver import environment
+from icefall_stable.training.state.start import Start
+from icefall_stable.training.stored_flags import FLAGS_FILE, flags_of_run, read_flags_file, store_flags
+
+
+def store_changed_flags(config: TrainConfig) -> list[Incident]:
+    """Store the flags, and return those that have changed. Sizes cannot change, but may be left out."""
+    path = config.exp_dir / FLAGS_FILE
+    inherited = flags_of_run(config.exp_dir)
+    before = read_flags_file(path) if inherited and path.is_file() else inherited or {}
+    store_flags(config)
+    ignored = {*config.model.shape_flags(), "master_port"}
+    return [
+        Incident("flag", "change", f"{flag_name(name)} from {before[name]} to {value}")
+        for name, value in read_flags_file(path).items()
+        if before.get(name, value) != value and name not in ignored
+    ]
+
+
+def changes_of_machine(start: Start, world_size: int) -> list[Incident]:
+    """Another number of ranks or another version of torch gives other weights than an unbroken run."""
+    if not start.resumes:
+        return []
+    before = {**start.contents.get("env_info", {}), "ranks": start.contents.get("num_ranks", world_size)}
+    return [
+        Incident("environment", "change", f"{name} from {before[name]} to {value}")
+        for name, value in {**environment(), "ranks": world_size}.items()
+        if before.get(name, value) != value
+    ]
