@@ -13,6 +13,7 @@ from icefall_stable.console import log_to_console
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.model.speed import tune_process
 from icefall_stable.options import config_from_values, config_values, flag_name
+from icefall_stable.training.cluster.config import ClusterConfig
 from icefall_stable.training.cluster.placement import Placement, find_placement, unused_slurm_tasks
 from icefall_stable.training.cluster.signals import TIME_IS_UP
 from icefall_stable.training.cluster.spawn import Exits, spawn_ranks
@@ -37,10 +38,12 @@ def train(config: TrainConfig, adapt: Adapter | None = None, start_method: str =
     Raises `UserError` for what a user can put right, and `Interrupted` after saving on a stop signal. `start_method` is
     that of multiprocessing, for --world-size.
     """
-    run = partial(_train_as_rank, config, adapt, time.time() + config.cluster.max_seconds)
+    run = partial(_train_as_rank, config, adapt, time.time() + _cluster(config).max_seconds)
     try:
         if config.world_size > 1 and not find_placement().launcher:
-            exits = spawn_ranks(run, config.world_size, config.master_port, config.cluster.stall_timeout, start_method)
+            exits = spawn_ranks(
+                run, config.world_size, config.master_port, _cluster(config).stall_timeout, start_method
+            )
             _record_deaths(config, exits)
             exits.raise_cause()
         else:
@@ -54,7 +57,7 @@ def train(config: TrainConfig, adapt: Adapter | None = None, start_method: str =
 def _train_as_rank(config: TrainConfig, adapt: Adapter | None, deadline: float) -> None:
     device, placement = choose_device(config.device), find_placement(config.master_port)
     journal = Journal(config.exp_dir, placement.rank, f"-{placement.rank}" if placement.world_size > 1 else "")
-    with tune_process(), ExitStack() as stack, join_ranks(device, config.cluster, placement) as ranks:
+    with tune_process(), ExitStack() as stack, join_ranks(device, _cluster(config), placement) as ranks:
         if not ranks.is_leader:
             log_to_console(logging.ERROR)
         stack.callback(journal.unlock_folder)
@@ -136,3 +139,7 @@ def _check_ranks_agree(trainer: Trainer, ranks: Ranks) -> None:
                 f"Ranks 0 and {rank} disagree on {name}: {first[name]} and {theirs[name]}. "
                 "Give every machine the same flags and the same prepared data."
             )
+
+
+def _cluster(config: TrainConfig) -> ClusterConfig:
+    return getattr(config, "cluster", ClusterConfig())
