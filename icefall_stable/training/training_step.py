@@ -130,7 +130,8 @@ class TrainingStep:
     def _set_schedule(self, step: int, epoch: int) -> None:
         fade = self.config.optim.fade(step, self.last_step)
         set_schedule(self.scheduler, self.config.optim.initial_lr * self.lr_factor * fade, step, epoch)
-        if self.config.loss.pruned_loss_scale(step) != self.config.loss.pruned_loss_scale(step - 1):
+        loss = self.config.loss
+        if loss.loss_warmup == "stages" and loss.pruned_loss_scale(step) != loss.pruned_loss_scale(step - 1):
             self.guard.expect_larger_gradients()
 
     def _compute_gradient(self, examples: Examples, step: int, report: RankReport) -> None:

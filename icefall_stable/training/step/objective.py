@@ -43,6 +43,9 @@ class LossConfig:
     cr_loss_scale: float = option(0.2, "weight of that agreement, reached at --warm-step", minimum=0)
     time_mask_ratio: float = option(2.5, "the views have this many times SpecAugment's time masks", above=0, maximum=10)
     view_masks: Masking = field(default_factory=Masking)  # filled from the data flags of the same names
+    loss_warmup: str = option(
+        "stages", "how the pruned loss enters; linear ends at --warm-step", choices=("stages", "linear")
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -52,8 +55,16 @@ class LossConfig:
         return 2.0 if step is None or self.warm_step == 0 else min(2.0, step / self.warm_step)
 
     def pruned_loss_scale(self, step: int | None) -> float:
-        """The band is meaningless until the simple loss has learnt an alignment, so its loss enters in two stages."""
+        """The band is meaningless until the simple loss has learnt an alignment, so its loss enters gradually."""
+        if self.loss_warmup == "linear":
+            return 0.1 + 0.9 * min(1.0, self.warmup(step))
         return (0.0, 0.1, 1.0)[int(self.warmup(step))]
+
+    def simple_scale_at(self, step: int | None) -> float:
+        """In the linear warm-up it falls from 1 while the pruned loss rises."""
+        if self.loss_warmup == "linear":
+            return 1 - min(1.0, self.warmup(step)) * (1 - self.simple_loss_scale)
+        return self.simple_loss_scale
 
 
 @dataclass(frozen=True)
@@ -154,7 +165,7 @@ class Objective:
             )
             ctc = self._ctc_losses(outputs, examples)
         total = (
-            config.simple_loss_scale * lattice.simple
+            config.simple_scale_at(step) * lattice.simple
             + config.pruned_loss_scale(step) * lattice.pruned
             + config.ctc_loss_scale * ctc
         )

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from icefall_stable.errors import UserError
 from icefall_stable.model.families import family_of
 from icefall_stable.model.transducer import Transducer
-from icefall_stable.optim import Eden, Eve
+from icefall_stable.optim import Eden, Eve, ScaledAdam
 from icefall_stable.options import check_options, option
 
 _LEAST_FADE = 0.02
@@ -21,14 +21,23 @@ def _eve(groups: list[dict[str, Any]], config: "OptimConfig") -> tuple[Optimizer
     return optimizer, Eden(optimizer, config.lr_batches, config.lr_epochs)
 
 
-OPTIMIZERS: dict[str, Callable[[list[dict[str, Any]], "OptimConfig"], tuple[Optimizer, Eden]]] = {"eve": _eve}
+def _scaled_adam(groups: list[dict[str, Any]], config: "OptimConfig") -> tuple[Optimizer, Eden]:
+    optimizer = ScaledAdam(groups, config.initial_lr, clipping_scale=2.0)
+    ramp = config.lr_ramp_steps
+    return optimizer, Eden(optimizer, config.lr_batches, config.lr_epochs, warmup_batches=ramp, warmup_start=0.1)
+
+
+OPTIMIZERS: dict[str, Callable[[list[dict[str, Any]], "OptimConfig"], tuple[Optimizer, Eden]]] = {
+    "eve": _eve,
+    "scaled-adam": _scaled_adam,
+}
 
 
 @dataclass(frozen=True)
 class OptimConfig:
     """Optimizer."""
 
-    initial_lr: float = option(0.003, "the learning rate before Eden lowers it", minimum=0)
+    initial_lr: float = option(0.003, "the learning rate before Eden lowers it", minimum=0, aliases=["--base-lr"])
     lr_batches: float = option(5000.0, "steps after which the rate starts to fall", above=0)
     lr_epochs: float = option(6.0, "epochs after which the rate starts to fall", above=0)
     lr_fade: float = option(0.0, "share of the run, at its end, over which the rate fades out", minimum=0, maximum=1)
@@ -41,6 +50,7 @@ class OptimConfig:
     optimizer_name: str = option(
         "eve", "each family has its own default", choices=tuple(OPTIMIZERS), aliases=["--optimizer"]
     )
+    lr_ramp_steps: int = option(500, "with scaled-adam, steps over which the rate rises from a tenth", minimum=0)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -53,7 +63,8 @@ class OptimConfig:
 
     @property
     def clamp(self) -> tuple[float, float] | None:
-        return (self.scalar_min, self.scalar_max) if self.clamp_scalars else None
+        """Eve's. ScaledAdam has a wide one of its own."""
+        return (self.scalar_min, self.scalar_max) if self.clamp_scalars and self.optimizer_name == "eve" else None
 
 
 def make_optimizer(model: Transducer, config: OptimConfig) -> tuple[Optimizer, Eden]:
