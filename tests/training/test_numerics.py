@@ -69,7 +69,8 @@ def test_each_fault_gets_its_outcome_and_blames_only_its_victim(tones, tmp_path,
 def test_a_nan_in_stored_features_is_named_dumped_and_drawn_on_tensorboard(tmp_path):
     data = corpus_with(tmp_path, ("bad", "ONE TWO", with_nan()), dev=[("bad-dev", "ONE", with_nan())])
     run(data, tmp_path, tensorboard=True)
-    trained, validated = map(json.loads, (tmp_path / "incidents.jsonl").read_text().splitlines())
+    records = map(json.loads, (tmp_path / "incidents.jsonl").read_text().splitlines())
+    trained, validated = (record for record in records if record["action"] not in ("start", "end"))
     assert {"step", "rank", "kind", "action", "cut_ids", "dump"} <= trained.keys()
     assert (trained["kind"], trained["cut_ids"]) == ("non-finite-features", ["bad"])
     assert (validated["action"], validated["cut_ids"]) == ("drop-validation", ["bad-dev"])
