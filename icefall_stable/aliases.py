@@ -10,6 +10,7 @@ from typing import Any
 # A module that has only moved is the new one. With a tuple, the names that it no longer has are looked up there.
 MOVED: dict[str, str | tuple[str, ...]] = {
     "data.features": "features.fbank",
+    "data.loader": ("data.schedule",),
     "data.preparation.config": ("data.records",),
     "decoding.export": "export.export",
     "decoding.native_search": "decoding.search.native",

@@ -9,6 +9,7 @@ import torch
 
 from icefall_stable.checkpoint.averaging import CheckpointChoice, load_averaged
 from icefall_stable.checkpoint.contents import model_from_checkpoint, read_checkpoint, tokenizer_bytes
+from icefall_stable.checkpoint.training_data import TrainingData
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
 from icefall_stable.model.transducer import Transducer
@@ -32,6 +33,7 @@ class TrainedModel:
     name: str  # "epoch-30-avg-5", or a single file's stem
     sources: tuple[Path, ...]
     used_running_average: bool
+    training_data: TrainingData | None = None
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -62,7 +64,16 @@ def load_trained(
             f"{model.config.vocab_size}. Give the one that it was trained with as --bpe-model."
         )
     rnnt_type = contents.get("rnnt_type", "regular")
-    return TrainedModel(model.eval().to(target), tokenizer, contents.get("language"), rnnt_type, name, sources, running)
+    return TrainedModel(
+        model.eval().to(target),
+        tokenizer,
+        contents.get("language"),
+        rnnt_type,
+        name,
+        sources,
+        running,
+        TrainingData.in_checkpoint(contents),
+    )
 
 
 def choose_source(checkpoint: Path | None, choice: CheckpointChoice) -> Path | CheckpointChoice:

@@ -1,12 +1,14 @@
-"""Decode prepared test sets, print their word and character error rates, and write icefall's result files."""
+"""Decode prepared test sets or a table, print word and character error rates, and write icefall's result files."""
 
 import argparse
 import logging
 from pathlib import Path
 
-from icefall_stable.cli.flags import add_flags, config_from_flags
+from icefall_stable.cli.flags import add_flags, given_flags
 from icefall_stable.decoding.decode import DecodeConfig, decode
-from icefall_stable.options import flag_name
+from icefall_stable.errors import UserError
+from icefall_stable.options import Flags, config_from_values, flag_name
+from icefall_stable.training.stored_flags import data_of_run
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +19,7 @@ _UNUSED = {"lang_dir": Path, "num_paths": int, "nbest_scale": float, "ngram_lm_s
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", nargs="?", type=Path, metavar="SOURCE", help="a table or any source of `prepare`")
     add_flags(parser, DecodeConfig)
     for name, kind in (dict.fromkeys(_SIZES, int) | _UNUSED).items():
         parser.add_argument(flag_name(name), type=kind, help=argparse.SUPPRESS)
@@ -26,6 +29,23 @@ def run(args: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(args).items() if value is not None}
     if unused := [flag_name(name) for name in _UNUSED if name in given]:
         logger.info("No search here uses %s.", ", ".join(unused))
-    scores = decode(config_from_flags(DecodeConfig, args), {name: given[name] for name in _SIZES if name in given})
+    values = vars(args) | _data_flags(args)
+    scores = decode(config_from_values(DecodeConfig, values), {name: given[name] for name in _SIZES if name in given})
     for split, score in scores.items():
         print(f"{split}: {score}")
+
+
+def _data_flags(args: argparse.Namespace) -> Flags:
+    """Without a word on the data, a run is decoded on its own."""
+    typed = given_flags(args)
+    if args.data_dir.is_file():
+        return {"source": args.data_dir}
+    if args.source or args.checkpoint or {"data_dir", "manifest_dir"} & typed.keys():
+        return {}
+    try:
+        return data_of_run(args.exp_dir, typed, args.data_dir)
+    except UserError as error:
+        if not args.data_dir.is_dir():
+            raise
+        logger.warning("%s Meanwhile %s is decoded, which holds other data.", error, args.data_dir)
+        return {}

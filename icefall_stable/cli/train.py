@@ -5,6 +5,7 @@ the flags that it had.
 """
 
 import argparse
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run, training_flag_names
 from icefall_stable.training.stored_flags import read_flags_file
 
+logger = logging.getLogger(__name__)
+
 
 def add_arguments(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
     add_flags(parser, TrainConfig, without)
@@ -23,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()
 
 
 def run(args: argparse.Namespace) -> None:
+    if "patience" in given_flags(args):
+        logger.info("--patience counts unhealthy steps before a rollback. To stop early, give --early-stop-patience.")
     train(plan_run(training_flags(args), args.recipe_defaults))
 
 

@@ -62,6 +62,7 @@ class DataConfig:
     add_data: tuple[Path, ...] = option((), "another prepared folder to use beside --data-dir; can be repeated")
     data_weights: str | None = option(None, "each folder's share of an epoch, such as 3,1 (default: by their sizes)")
     exclude: Path | None = option(None, "utterances not to train on: an id on each line, or `check-data --json` output")
+    speed_copies: bool = option(True, "train on the speed-perturbed copies too, where they are prepared")
     reverb_probability: float = option(0.0, "chance that a cut is heard across a random room", minimum=0, maximum=1)
     narrowband_probability: float = option(0.0, "chance that a cut is heard over a telephone", minimum=0, maximum=1)
 

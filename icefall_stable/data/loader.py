@@ -3,18 +3,25 @@
 import functools
 import json
 import logging
-import math
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from icefall_stable.data.augment import NOISE_PROBABILITY, NOISE_SNR_DB, change_voice, mix_noise, spec_augment
+from icefall_stable.data.augment import (
+    NOISE_PROBABILITY,
+    NOISE_SNR_DB,
+    change_voice,
+    draw_effects,
+    mix_noise,
+    spec_augment,
+)
 from icefall_stable.data.batch import Batch, Rejected
 from icefall_stable.data.config import DataConfig
-from icefall_stable.data.cuts import cut_text, describe_failure, load_features
+from icefall_stable.data.cuts import cut_text, describe_failure, load_audio, load_features
 from icefall_stable.data.prepared import CutList, PreparedData
-from icefall_stable.data.sampling import plan_batches, plan_sorted_batches
+from icefall_stable.data.sampling import plan_sorted_batches
+from icefall_stable.data.schedule import Schedule
 from icefall_stable.data.workers import parallel_map
 from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import FBANK, Fbank
@@ -22,27 +29,19 @@ from icefall_stable.features.front_end import FrontEnd
 
 logger = logging.getLogger(__name__)
 
-_IDS_SHOWN = 5
 _FEWEST_BATCHES_FOR_WORKERS = 16  # a short evaluation ends before workers would have started
-_ORDER, _AUGMENTATION = 0, 1  # separate random streams
+_AUGMENTATION = 1  # a random stream apart from the schedule's
+_CUTS_TRIED_FOR_AUDIO = 5
 
 # Ids, texts, features and rejected cuts. Workers send arrays, since tensors would need shared memory.
 Loaded = tuple[list[str], list[str], list[np.ndarray], list[Rejected]]
 
 
-@dataclass(frozen=True)
-class CutGroup:
-    """Cuts that training leaves out, or treats specially. `description` completes "3 cuts are ..."."""
-
-    kind: str  # too-short, too-long, trains-alone or drop-last
-    description: str
-    count: int
-    first_ids: list[str]
-
-    def __str__(self) -> str:
-        ids = f": {', '.join(self.first_ids)}{', ...' if self.count > len(self.first_ids) else ''}"
-        subject = "1 cut is" if self.count == 1 else f"{self.count} cuts are"
-        return f"{subject} {self.description}{ids if self.first_ids else ''}"
+class _Task(NamedTuple):
+    corpus: int
+    numbers: list[int]
+    epoch: int
+    slot: int
 
 
 class TrainLoader:
@@ -59,50 +58,48 @@ class TrainLoader:
         front_end: FrontEnd = FBANK,
     ) -> None:
         self._config, self._seed, self._rank, self._world_size = config, seed % 2**64, rank, world_size
-        self._cuts, self._noise, self._front_end = data.train_cuts, data.noise_cuts, front_end
-        durations = self._cuts.durations()
-        wanted = data.within_limits(durations)
-        if not wanted.any():
-            raise UserError(
-                f"None of the {len(durations)} training cuts in {data.manifest_dir} is left to train on. "
-                "Check the manifests, --min-utterance-duration and --max-utterance-duration."
-            )
-        num_buckets = config.num_buckets if config.bucketing_sampler else None
-        self._plan = plan_batches(durations, wanted, config.batch_seconds, num_buckets)
-        self._longest = np.maximum.reduceat(durations[self._plan.cuts], self._plan.batch_edges[:-1])
-        self._candidates = len(self._plan)
-        self.num_batches = math.ceil(len(self._plan) / world_size)
-        self.excluded = self._find_excluded(durations, wanted)
-        if config.drop_last:
-            self._drop_last()
+        self._noise, self._front_end = data.noise_cuts, front_end
+        self._schedule = Schedule(data, config, self._seed, world_size)
+        self._cuts = [corpus.cuts for corpus in self._schedule.corpora]
+        self.num_batches, self.excluded = self._schedule.steps, self._schedule.excluded
+        if config.reverb_probability or config.narrowband_probability or not isinstance(front_end, Fbank):
+            for corpus in data.corpora.values():
+                _require_audio(corpus)
+        if config.add_data and rank == 0:
+            parts = zip(data.corpora.values(), self._schedule.corpora, self._schedule.shares, strict=True)
+            for folder, corpus, share in parts:
+                logger.info("%s gives %d batches an epoch, of its %d.", folder.data_dir, share, corpus.batches_per_pass)
 
     def batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         """The epoch's batches from number `start` on."""
-        plan, order = self._plan, np.arange(self._candidates)
-        if self._config.shuffle:
-            generator = np.random.default_rng([_ORDER, epoch, self._seed])
-            plan, order = plan.shuffled(generator), generator.permutation(order)
+        order = self._schedule.batches(epoch)
+
+        def task(slot: int) -> _Task:
+            if slot >= len(order):  # the epoch's last step may have no batch for this rank
+                return _Task(0, [], epoch, slot)
+            corpus, number = order[slot]
+            return _Task(self._schedule.corpora.index(corpus), corpus.batch(number), epoch, slot)
+
         slots = range(start * self._world_size + self._rank, self.num_batches * self._world_size, self._world_size)
-        tasks = ((plan.batch(order[slot]) if slot < len(order) else [], epoch, slot) for slot in slots)
-        yield from _as_batches(parallel_map(self._load, tasks, self._config.num_workers), self._front_end)
+        loaded = parallel_map(self._load, map(task, slots), self._config.num_workers, self._config.worker_timeout)
+        yield from _as_batches(loaded, self._front_end)
 
     def largest_batches(self) -> list[Batch]:
         """The batches that need the most memory: with the longest cut, the most frames, and the most cuts."""
-        sizes = np.diff(self._plan.batch_edges)
-        chosen = {int(np.argmax(measure)) for measure in (self._longest, self._longest * sizes, sizes)}
-        return [
-            Batch.from_features(
-                *_load_cuts(self._cuts, self._plan.batch(index), self._config, self._front_end), self._front_end
-            )
-            for index in sorted(chosen)
-        ]
+        batches = []
+        for corpus in self._schedule.corpora:
+            sizes = np.diff(corpus.plan.batch_edges)
+            for index in sorted({int(np.argmax(size)) for size in (corpus.longest, corpus.longest * sizes, sizes)}):
+                loaded = _load_cuts(corpus.cuts, corpus.plan.batch(index), self._config, self._front_end)
+                batches.append(Batch.from_features(*loaded, self._front_end))
+        return batches
 
-    def _load(self, task: tuple[list[int], int, int]) -> Loaded:
-        numbers, epoch, slot = task
-        generator = np.random.default_rng([_AUGMENTATION, epoch, slot, self._seed])
-        ids, texts, features, rejected = _load_cuts(self._cuts, numbers, self._config, self._front_end)
-        if 0 <= (epoch - 1) * self.num_batches + slot // self._world_size < self._config.clean_steps:
-            return ids, texts, features, rejected
+    def _load(self, task: _Task) -> Loaded:
+        config, cuts = self._config, self._cuts[task.corpus]
+        if 0 <= (task.epoch - 1) * self.num_batches + task.slot // self._world_size < config.clean_steps:
+            return _load_cuts(cuts, task.numbers, config, self._front_end)
+        generator = np.random.default_rng([_AUGMENTATION, task.epoch, task.slot, self._seed])
+        ids, texts, features, rejected = _load_cuts(cuts, task.numbers, config, self._front_end, generator)
         return ids, texts, [self._augment(matrix, generator) for matrix in features], rejected
 
     def _augment(self, features: np.ndarray, generator: np.random.Generator) -> np.ndarray:
@@ -115,39 +112,6 @@ class TrainLoader:
             if noise is not None:
                 features = mix_noise(features, noise, generator.uniform(*NOISE_SNR_DB))
         return spec_augment(features, self._config, generator) if self._config.enable_spec_aug else features
-
-    def _find_excluded(self, durations: np.ndarray, wanted: np.ndarray) -> list[CutGroup]:
-        config = self._config
-        short = durations < np.float32(config.min_utterance_duration)
-        groups = [
-            ("too-short", f"shorter than {config.min_utterance_duration} s and left out", short),
-            ("too-long", f"longer than {config.max_utterance_duration} s and left out", ~wanted & ~short),
-            (
-                "trains-alone",
-                f"longer than --max-duration {config.batch_seconds:g} and batched alone",
-                wanted & (durations > np.float32(config.batch_seconds)),
-            ),
-        ]
-        return [
-            CutGroup(kind, text, int(members.sum()), self._first_ids(members))
-            for kind, text, members in groups
-            if members.any()
-        ]
-
-    def _first_ids(self, members: np.ndarray) -> list[str]:
-        return [_cut_id(self._cuts, number) for number in np.flatnonzero(members)[:_IDS_SHOWN]]
-
-    def _drop_last(self) -> None:
-        full = len(self._plan) - (not self._plan.last_is_full)
-        if full < self._world_size:
-            logger.warning("--drop-last would leave no batch, so every cut is kept.")
-            return
-        self._candidates, self.num_batches = full, full // self._world_size
-        count = len(self._plan.cuts) - int(self._plan.batch_edges[full])
-        spare = full % self._world_size
-        if count or spare:
-            others = f", with {spare} more batch(es) that not all ranks would get" if spare else ""
-            self.excluded.append(CutGroup("drop-last", f"left out of each epoch by --drop-last{others}", count, []))
 
 
 def eval_batches(
@@ -164,7 +128,7 @@ def eval_batches(
     batches = plan_sorted_batches(cuts.durations(), config.batch_seconds)[rank::world_size]
     num_workers = config.num_workers if len(batches) >= _FEWEST_BATCHES_FOR_WORKERS else 0
     load = functools.partial(_load_cuts, cuts, config=config, front_end=front_end)
-    yield from _as_batches(parallel_map(load, batches, num_workers), front_end)
+    yield from _as_batches(parallel_map(load, batches, num_workers, config.worker_timeout), front_end)
 
 
 def _as_batches(loaded: Generator[Loaded, None, None], front_end: FrontEnd) -> Iterable[Batch]:
@@ -175,7 +139,14 @@ def _as_batches(loaded: Generator[Loaded, None, None], front_end: FrontEnd) -> I
         loaded.close()
 
 
-def _load_cuts(cuts: CutList, numbers: Sequence[int], config: DataConfig, front_end: FrontEnd) -> Loaded:
+def _load_cuts(
+    cuts: CutList,
+    numbers: Sequence[int],
+    config: DataConfig,
+    front_end: FrontEnd,
+    generator: np.random.Generator | None = None,
+) -> Loaded:
+    """With a generator, some cuts are heard across a room or over a telephone."""
     ids, texts, features, rejected = [], [], [], []
     for number in numbers:
         index, line = cuts.place(number)
@@ -183,13 +154,32 @@ def _load_cuts(cuts: CutList, numbers: Sequence[int], config: DataConfig, front_
         try:
             cut = json.loads(index.line(line))
             cut_id, text = str(cut["id"]), cut_text(cut)
-            features.append(load_features(cut, index.manifest.parent, config.features_from_audio, front_end))
+            if generator and (effects := draw_effects(config, generator)):
+                samples = functools.reduce(lambda x, effect: effect(x), effects, load_audio(cut, index.manifest.parent))
+                features.append(front_end(samples).numpy())
+            else:
+                features.append(load_features(cut, index.manifest.parent, config.features_from_audio, front_end))
         except Exception as error:  # manifests, archives and codecs fail in too many ways to list
-            rejected.append(Rejected(_cut_id(cuts, number), "unreadable", describe_failure(error), text))
+            rejected.append(Rejected(cuts.cut_id(number), "unreadable", describe_failure(error), text))
         else:
             ids.append(cut_id)
             texts.append(text)
     return ids, texts, features, rejected
+
+
+def _require_audio(data: PreparedData) -> None:
+    """Refuse at once a folder whose every cut would be dropped."""
+    cuts = data.train_cuts
+    for index, line in map(cuts.place, range(0, len(cuts), len(cuts) // _CUTS_TRIED_FOR_AUDIO + 1)):
+        try:
+            load_audio(json.loads(index.line(line)), index.manifest.parent)
+            return
+        except Exception as error:
+            failure = describe_failure(error)
+    raise UserError(
+        f"This model or its augmentation reads the audio, and that of {data.data_dir} is not there ({failure}). "
+        "Put the recordings back, or prepare them again from where they are now."
+    )
 
 
 def _draw_noise(cuts: CutList, frames: int, generator: np.random.Generator) -> np.ndarray | None:
@@ -203,15 +193,7 @@ def _draw_noise(cuts: CutList, frames: int, generator: np.random.Generator) -> n
             if not len(pieces[-1]) or not np.isfinite(pieces[-1]).all():
                 raise ValueError("its features are empty or not finite")
         except Exception as error:
-            logger.warning("Noise cut %s is not mixed in: %s", _cut_id(cuts, number), describe_failure(error))
+            logger.warning("Noise cut %s is not mixed in: %s", cuts.cut_id(number), describe_failure(error))
             return None
     first = generator.integers(spare + 1)
     return np.concatenate(pieces)[first : first + frames]
-
-
-def _cut_id(cuts: CutList, number: int) -> str:
-    index, line = cuts.place(number)
-    try:
-        return str(json.loads(index.line(line))["id"])
-    except Exception:
-        return f"{index.manifest.name}:{line + 1}"

@@ -4,12 +4,14 @@ import functools
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from icefall_stable.data.config import DataConfig
+from icefall_stable.data.cuts import cut_text
 from icefall_stable.data.manifest import MANIFEST_NAME, CutIndex
 from icefall_stable.data.records import split_role
 from icefall_stable.data.tokenizer import Tokenizer
@@ -25,6 +27,7 @@ NOISE_MANIFEST = "musan_cuts.jsonl.gz"
 LIBRISPEECH_MINI = ("train-clean-5", "dev-clean-2")
 LIBRISPEECH_TRAIN = ("train-clean-100", "train-clean-360", "train-other-500")
 _LIBRISPEECH_UNION = "train-all-shuf"
+_FOR_ALL_CORPORA = ("min_utterance_duration", "max_utterance_duration", "speed_copies")
 _REMEDY = "Run ./prepare.sh or `icefall-stable prepare`"
 
 
@@ -74,6 +77,22 @@ class CutList:
         which = int(np.searchsorted(self._ends, number, side="right"))
         return self.indexes[which], int(number - self._ends[which]) + len(self.indexes[which])
 
+    def cut_id(self, number: int) -> str:
+        """A line that is no cut is named by its place."""
+        index, line = self.place(number)
+        try:
+            return str(json.loads(index.line(line))["id"])
+        except Exception:
+            return f"{index.manifest.name}:{line + 1}"
+
+    def sample_texts(self, count: int) -> list[str]:
+        """The transcripts of up to `count` cuts that are spread evenly, without speed-perturbed copies."""
+        originals, texts = np.flatnonzero(~self.is_speed_copy()), []
+        for index, line in map(self.place, originals[:: len(originals) // count + 1]):
+            with suppress(ValueError, KeyError, TypeError, AttributeError):  # the loader names such a cut
+                texts.append(cut_text(json.loads(index.line(line))))
+        return texts
+
 
 class PreparedData:
     """What `config.data_dir` holds. Manifests and the tokenizer are opened only when they are needed."""
@@ -102,7 +121,24 @@ class PreparedData:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_file(self.config.bpe_model or self._find_tokenizer())
+        return Tokenizer.from_file(self.config.bpe_model or self.own_tokenizer_path())
+
+    @functools.cached_property
+    def corpora(self) -> dict[str, "PreparedData"]:
+        """This folder and those of --add-data, by the prefixes of their splits' names: "", "other/" and so on."""
+        corpora = {"": self}
+        for folder in self.config.add_data:
+            added = PreparedData(DataConfig(folder, **{name: getattr(self.config, name) for name in _FOR_ALL_CORPORA}))
+            if any(added.manifest_dir.samefile(other.manifest_dir) for other in corpora.values()):
+                raise UserError(f"{folder} is given twice. Give it once, and use --data-weights to hear more of it.")
+            name = next(part for part in reversed(folder.resolve().parts) if part not in ("data", MANIFEST_FOLDER))
+            corpora[f"{name}-{len(corpora)}/" if f"{name}/" in corpora else f"{name}/"] = added
+        return corpora
+
+    def sets(self, role: str) -> dict[str, tuple["PreparedData", str]]:
+        """The "train", "dev" or "test" splits of all the corpora, by the names that reports give them."""
+        corpora = self.corpora.items()
+        return {name + split: (data, split) for name, data in corpora for split in getattr(data, f"{role}_splits")}
 
     @functools.cached_property
     def train_cuts(self) -> CutList:
@@ -122,7 +158,7 @@ class PreparedData:
     def train_seconds(self) -> float:
         """The audio of one epoch."""
         durations = self.train_cuts.durations()
-        return float(durations[self.within_limits(durations)].sum(dtype=np.float64))
+        return float(durations[self.within_limits(durations) & ~self.unwanted_copies()].sum(dtype=np.float64))
 
     @functools.cached_property
     def original_train_seconds(self) -> float:
@@ -130,6 +166,10 @@ class PreparedData:
         durations = self.train_cuts.durations()
         original = self.within_limits(durations) & ~self.train_cuts.is_speed_copy()
         return float(durations[original].sum(dtype=np.float64)) or self.train_seconds
+
+    def unwanted_copies(self) -> np.ndarray:
+        """Which training cuts --speed-copies false leaves out."""
+        return self.train_cuts.is_speed_copy() & (not self.config.speed_copies)
 
     def within_limits(self, durations: np.ndarray) -> np.ndarray:
         """Which cuts pass the duration filters of training. Both limits are inclusive."""
@@ -143,7 +183,7 @@ class PreparedData:
             self._cuts[split] = CutList(self.manifests[split])
         return self._cuts[split]
 
-    def _find_tokenizer(self) -> Path:
+    def own_tokenizer_path(self) -> Path:
         if "tokenizer" in self._description:
             return self.data_dir / self._description["tokenizer"]
         found = sorted(self.data_dir.glob("lang_*/bpe.model"))

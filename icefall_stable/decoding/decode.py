@@ -1,10 +1,10 @@
-"""Decode and score prepared test sets, and write icefall's files."""
+"""Decode and score test sets, and write icefall's files."""
 
 import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,10 +15,11 @@ from icefall_stable.checkpoint.trained import CHECKPOINT_HELP, DEVICE_HELP, Trai
 from icefall_stable.console import log_to_file, track
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.records import printable
-from icefall_stable.data.text import normalize_text
+from icefall_stable.data.text import check_language, normalize_text, uncased
+from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.reports import write_reports
-from icefall_stable.decoding.scoring import Result, Score, score_results
+from icefall_stable.decoding.scoring import Result, Score, case_hint, score_results
 from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.decoding.segments import SegmentConfig, split_at_pauses
 from icefall_stable.errors import UserError
@@ -28,7 +29,7 @@ from icefall_stable.options import flag_name, option
 
 if TYPE_CHECKING:
     from icefall_stable.data.batch import Batch
-    from icefall_stable.data.prepared import PreparedData
+    from icefall_stable.decoding.test_sets import TestSet
 
 logger = logging.getLogger(__name__)
 
@@ -47,41 +48,73 @@ class DecodeConfig:
     checkpoints: CheckpointChoice = field(default_factory=CheckpointChoice)
     search: SearchConfig = field(default_factory=SearchConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    source: Path | None = None  # a table or any other source of `prepare`, to decode instead of prepared splits
+    language: str | None = option(None, "how the references are normalised (default: as the model's training texts)")
 
 
 def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None) -> dict[str, Score]:
-    """Score each split. `expected_sizes` are fields of its configuration that the checkpoint must agree with."""
-    from icefall_stable.data.loader import eval_batches  # loads lhotse, which --help must not
-    from icefall_stable.data.prepared import PreparedData
+    """Score each split. `expected_sizes` are fields of its configuration that the checkpoint must agree with.
 
-    data = PreparedData(config.data)
-    splits = _chosen_splits(config.splits, data)
-    source = choose_source(config.checkpoint, config.checkpoints)
-    trained = load_trained(source, config.data.bpe_model, config.device, data)
+    A model of cased text has a second score for each, named like test-uncased.
+    """
+    trained, test_sets = _open(config)
     _check_sizes(trained, expected_sizes or {})
     recognizer = Recognizer(trained.model, config.search, trained.rnnt_type, config.data.batch_seconds)
     folder = config.checkpoints.exp_dir / config.search.decoding_method
     suffix, settings = _output_names(config.search, trained)
+    # The names follow the flags. The search that ran differs from them if the model does not suit it.
+    provenance: dict[str, object] = {"model": trained.provenance, "search": asdict(recognizer.searcher.config)}
     scores = {}
     with log_to_file(folder / f"log-decode-{suffix}-{time.strftime('%Y-%m-%d-%H-%M-%S')}"):
         logger.info("Decoding %s with %s", ", ".join(map(str, trained.sources)), recognizer.searcher)
-        for split in splits:
-            decoder = _SplitDecoder(trained, recognizer, trained.language or data.language)
-            batches = track(eval_batches(data, split, config.data, front_end=recognizer.front_end), f"Decoding {split}")
-            scores[split] = score_results(result for batch in batches for result in decoder.results(batch))
-            decoder.report(split, scores[split])
-            # The names follow the flags. The search that ran differs from them if the model does not suit it.
-            provenance: dict[str, object] = {"model": trained.provenance, "search": asdict(recognizer.searcher.config)}
-            write_reports(folder, f"{split}-{suffix}", settings, scores[split], provenance)
+        for test_set in test_sets:
+            for name, score in _score(test_set, trained, recognizer).items():
+                inputs = {"weights": trained.sources[-1], "data": test_set.origin}
+                write_reports(folder, f"{name.replace('/', '-')}-{suffix}", settings, score, provenance, inputs)
+                scores[name] = score
         logger.info("The transcripts and errors are in %s", folder)
     return scores
 
 
-class _SplitDecoder:
+def _open(config: DecodeConfig) -> tuple[TrainedModel, list["TestSet"]]:
+    from icefall_stable.data.prepared import PreparedData
+    from icefall_stable.decoding import test_sets
+
+    data = None if config.source else PreparedData(config.data)
+    splits = test_sets.choose_splits(config.splits, data) if data else {}
+    weights = choose_source(config.checkpoint, config.checkpoints)
+    trained = load_trained(weights, config.data.bpe_model, config.device, data)
+    if config.language:
+        trained = replace(trained, language=check_language(config.language))
+    chosen = [test_sets.prepared_set(name, *split, config.data, trained) for name, split in splits.items()]
+    for split in (test_sets.split_names(config.splits) or [""]) if config.source else ():
+        assert config.source is not None
+        chosen.append(
+            test_sets.source_set(config.source, split or None, trained.language or "none", config.data, trained)
+        )
+    return trained, chosen
+
+
+def _score(test_set: "TestSet", trained: TrainedModel, recognizer: Recognizer) -> dict[str, Score]:
+    name, decoder = test_set.name, SplitDecoder(trained.tokenizer, recognizer, test_set.language)
+    batches = track(test_set.batches(), f"Decoding {name}")
+    score = score_results(result for batch in batches for result in decoder.results(batch))
+    decoder.report(name, score)
+    if trained.training_data and (heard := trained.training_data.count_heard(test_set.keys())):
+        message = "%s: the model was trained on %d of its %d utterances, so this score is too good."
+        logger.warning(message, name, heard, len(score.results))
+    if (plain := uncased(test_set.language)) != test_set.language:
+        return {name: score, f"{name}-uncased": score.rescored(lambda text: normalize_text(text, plain))}
+    if hint := case_hint(score):
+        logger.warning("%s: %s", name, hint)
+    return {name: score}
+
+
+class SplitDecoder:
     """Gives every cut of a split a result, and keeps note of those that need a word in the log."""
 
-    def __init__(self, trained: TrainedModel, recognizer: Recognizer, language: str) -> None:
-        self.tokenizer, self.recognizer, self.language = trained.tokenizer, recognizer, language
+    def __init__(self, tokenizer: Tokenizer, recognizer: Recognizer, language: str) -> None:
+        self.tokenizer, self.recognizer, self.language = tokenizer, recognizer, language
         self.too_short: list[str] = []
         self.out_of_reach: list[str] = []
         self.in_pieces: list[str] = []
@@ -111,7 +144,8 @@ class _SplitDecoder:
         failures = [f"{cut_id} ({reason})" for cut_id, reason in score.failures.items()]
         _warn(split, failures, "could not be decoded, and their words count as deletions")
         _warn(split, self.too_short, "are too short for the encoder, and give empty text")
-        _warn(split, self.in_pieces, f"are longer than {_MAX_WHOLE_SECONDS:.0f} s, and were cut into pieces")
+        how = "at pauses" if isinstance(self.recognizer.front_end, Fbank) else "into equal pieces"
+        _warn(split, self.in_pieces, f"are longer than {_MAX_WHOLE_SECONDS:.0f} s, and were cut {how}")
         _warn(
             split,
             self.out_of_reach,
@@ -145,15 +179,6 @@ def _warn(split: str, names: Sequence[str], problem: str) -> None:
         shown = printable(", ".join(names[:_NAMED_IN_LOG]))
         more = f", and {len(names) - _NAMED_IN_LOG} more" if len(names) > _NAMED_IN_LOG else ""
         logger.warning("%s: %d utterance(s) %s: %s%s", split, len(names), problem, shown, more)
-
-
-def _chosen_splits(names: str | None, data: "PreparedData") -> list[str]:
-    chosen = list(dict.fromkeys(names.replace(",", " ").split())) if names is not None else list(data.test_splits)
-    unknown = [name for name in chosen if name not in data.splits]
-    if unknown or not chosen:
-        problem = f"no split named {', '.join(unknown)}" if unknown else "no test split"
-        raise UserError(f"The prepared data has {problem}. Give --splits from: {', '.join(data.splits)}.")
-    return chosen
 
 
 def _check_sizes(trained: TrainedModel, expected_sizes: Mapping[str, int]) -> None:

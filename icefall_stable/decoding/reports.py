@@ -1,7 +1,12 @@
 """icefall's `recogs`, `errs` and `wer-summary` files, and a `scores` file with the intervals."""
 
+import json
+import logging
+import os
+import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -11,6 +16,8 @@ from icefall_stable.data.records import printable
 from icefall_stable.decoding.scoring import CONFIDENCE, Result, Score
 from icefall_stable.files import write_json, write_text
 
+logger = logging.getLogger(__name__)
+
 SCORES_VERSION = 1
 
 # The missing side of an insertion or deletion. It is printed as "*", which could also be a word; this cannot.
@@ -19,8 +26,24 @@ _GAP = " "
 Pair = tuple[str, str]
 
 
-def write_reports(folder: Path, name: str, settings: str, score: Score, provenance: dict[str, object]) -> None:
-    """`name` is `<set>-<suffix>`; `settings` is the search's key in the summary."""
+def write_reports(
+    folder: Path,
+    name: str,
+    settings: str,
+    score: Score,
+    provenance: dict[str, object],
+    inputs: Mapping[str, Path] | None = None,
+) -> None:
+    """`name` is `<set>-<suffix>`; `settings` is the search's key in the summary.
+
+    Results for other `inputs`, such as another file called pretrained.pt, are not replaced.
+    """
+    places = {key: os.path.relpath(path.resolve(), folder.resolve()) for key, path in (inputs or {}).items()}
+    if _inputs_of(folder / f"scores-{name}.json") not in (None, places):
+        name += f"-{zlib.crc32(ascii(places).encode()):08x}"
+        logger.info(
+            "Results of the same name are there for another model or other data, so these are recogs-%s.txt.", name
+        )
     write_text(folder / f"recogs-{name}.txt", _lines(_recogs(score)))
     write_text(folder / f"errs-{name}.txt", _lines(_errs(score)))
     write_text(folder / f"wer-summary-{name}.txt", f"settings\tWER\n{settings}\t{round(score.wer, 2)}\n")
@@ -33,9 +56,16 @@ def write_reports(folder: Path, name: str, settings: str, score: Score, provenan
         "confidence": CONFIDENCE,
         "utterances": len(score.results),
         "words": sum(score.word_counts),
+        "inputs": places,
         "not_decoded": score.failures,
     }
     write_json(folder / f"scores-{name}.json", summary | provenance)
+
+
+def _inputs_of(scores: Path) -> object:
+    with suppress(OSError, ValueError):
+        return json.loads(scores.read_bytes()).get("inputs") or None
+    return None
 
 
 def _lines(lines: Iterable[str]) -> str:

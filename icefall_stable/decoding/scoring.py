@@ -1,14 +1,19 @@
 """Word and character error rates, with bootstrap confidence intervals."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import kaldialign
 import numpy as np
 
+from icefall_stable.data.text import written_without_spaces
+
 CONFIDENCE = 95  # percent
 _RESAMPLES = 2000
+_PERMUTATIONS = 9999
+_POINTS_WORTH_A_HINT = 10.0
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,28 @@ class Score:
     def cer_interval(self) -> tuple[float, float]:
         return bootstrap_interval(self.char_errors, self.char_counts)
 
+    @cached_property
+    def counts_characters(self) -> bool:
+        """Whether the references are in a script without spaces, where WER means little."""
+        return written_without_spaces(" ".join(result.reference for result in self.results[:1000]))
+
+    @property
+    def headline(self) -> tuple[str, float]:
+        return ("CER", self.cer) if self.counts_characters else ("WER", self.wer)
+
+    def rescored(self, normalize: Callable[[str], str]) -> "Score":
+        return score_results(
+            replace(one, reference=normalize(one.reference), hypothesis=normalize(one.hypothesis))
+            for one in self.results
+        )
+
     def __str__(self) -> str:
         wer = "WER {:.2f}% [{:.2f}, {:.2f}]".format(self.wer, *self.wer_interval)
         cer = "CER {:.2f}% [{:.2f}, {:.2f}]".format(self.cer, *self.cer_interval)
         failed = f", {len(self.failures)} not decoded" if self.failures else ""
         sizes = f"{len(self.results)} utterances, {sum(self.word_counts)} words"
+        if self.counts_characters:
+            wer, cer, sizes = cer, wer, f"{len(self.results)} utterances, {sum(self.char_counts)} characters"
         return f"{wer}, {cer} ({CONFIDENCE}% intervals; {sizes}{failed})"
 
 
@@ -77,6 +99,37 @@ def score_results(results: Iterable[Result]) -> Score:
     )
 
 
+def case_hint(score: Score) -> str | None:
+    """What to say when case and punctuation account for many of the errors."""
+    (name, rate), (_, plain) = score.headline, score.rescored(_plain).headline
+    if rate - plain < _POINTS_WORTH_A_HINT:
+        return None
+    return (
+        f"without case and punctuation, the {name} of {rate:.2f}% would be {plain:.2f}%. The references are written in "
+        "another style than the hypotheses; --language normalises both."
+    )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The second system's rate less the first's, in points, and the chance of so large a difference between equals."""
+
+    difference: float
+    interval: tuple[float, float]
+    p_value: float
+
+
+def compare_errors(first: Sequence[int], second: Sequence[int], counts: Sequence[int]) -> Comparison:
+    """Both systems' errors on the same utterances: a paired bootstrap interval, and a paired permutation test."""
+    differences = np.subtract(second, first)
+    generator = np.random.default_rng(0)
+    swapped = (differences @ generator.choice([-1, 1], len(differences)) for _ in range(_PERMUTATIONS))
+    as_large = sum(abs(total) >= abs(differences.sum()) for total in swapped)
+    difference = error_rate(int(differences.sum()), sum(counts))
+    interval = bootstrap_interval(differences.tolist(), counts)
+    return Comparison(difference, interval, float(as_large + 1) / (_PERMUTATIONS + 1))
+
+
 def error_rate(errors: int, count: int) -> float:
     """Percent. Against references that are all empty, each insertion counts as 100%."""
     return 100 * errors / max(count, 1)
@@ -92,6 +145,10 @@ def bootstrap_interval(errors: Sequence[int], counts: Sequence[int]) -> tuple[fl
     rates = [error_rate(*table.take(drawn, axis=1).sum(axis=1)) for drawn in draws]
     low, high = np.percentile(rates, [50 - CONFIDENCE / 2, 50 + CONFIDENCE / 2])
     return float(low), float(high)
+
+
+def _plain(text: str) -> str:
+    return "".join(char for char in text.casefold() if unicodedata.category(char)[0] != "P")
 
 
 def _edit_distance(reference: list[str], hypothesis: list[str]) -> int:

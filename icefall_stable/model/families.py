@@ -6,7 +6,9 @@ from typing import Any
 from icefall_stable.errors import UserError
 from icefall_stable.model.conformer.family import ConformerFamily
 from icefall_stable.model.family import Family
+from icefall_stable.model.pretrained.family import PretrainedFamily
 from icefall_stable.model.transducer import TransducerConfig
+from icefall_stable.model.zipformer.family import ZipformerFamily
 
 FAMILIES: dict[str, Family] = {}
 
@@ -37,3 +39,5 @@ def family_in(flags: Mapping[str, Any]) -> Family | None:
 
 
 register_family(ConformerFamily())
+register_family(ZipformerFamily())
+register_family(PretrainedFamily())

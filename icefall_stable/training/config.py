@@ -1,23 +1,38 @@
 """The flags of a training run. The defaults here are icefall's; `plan.py` adapts them to the corpus."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from icefall_stable.data.augment import Masking
 from icefall_stable.data.config import DataConfig
 from icefall_stable.errors import UserError
+from icefall_stable.model.encoder import parse_layer_count
 from icefall_stable.model.families import FAMILIES, family_in, family_named
 from icefall_stable.model.family import FamilyOptions
 from icefall_stable.model.transducer import Transducer
-from icefall_stable.options import check_options, one_of, option
+from icefall_stable.options import check_options, config_from_values, one_of, option
+from icefall_stable.training.cluster.config import CLUSTER_FLAGS, ClusterConfig
 from icefall_stable.training.guard.decisions import GuardConfig
 from icefall_stable.training.guard.screening import Screen
 from icefall_stable.training.step.objective import LossConfig
 from icefall_stable.training.step.optimizer import OptimConfig
 
 # Flags that say where and how the data is read, without changing what is computed.
-MACHINE_FLAGS = ("exp_dir", "data_dir", "manifest_dir", "bpe_model", "init_from", "num_workers")
+MACHINE_FLAGS = (
+    "exp_dir",
+    "data_dir",
+    "manifest_dir",
+    "bpe_model",
+    "init_from",
+    "num_workers",
+    "add_data",
+    "exclude",
+    "worker_timeout",
+    "encoder_cache",
+    *CLUSTER_FLAGS,
+)
 
 
 def _options_class(flags: Mapping[str, Any]) -> type:
@@ -57,11 +72,22 @@ class TrainConfig:
     optim: OptimConfig = field(default_factory=OptimConfig)
     safety: GuardConfig = field(default_factory=GuardConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
     encoder: str | None = option(None, f"the family of the model, whose flags are below: {', '.join(FAMILIES)}")
+    new_token_layers: bool | None = option(None, "with --init-from, start these afresh (default: if the tokens differ)")
+    train_encoder_layers: str = option("all", "train only the encoder's top N layers; 0 freezes it")
+    use_ctc: bool | None = option(None, "icefall's switch for the CTC head, whose weight is --ctc-loss-scale")
+    early_stop_patience: int | None = option(
+        None, "stop when the dev error rate has not improved for this many epochs", minimum=1
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
+        parse_layer_count(self.train_encoder_layers)
         object.__setattr__(self, "encoder", self.model.config_class.family)  # the flag has chosen `model`'s class
+        object.__setattr__(self, "loss", replace(self.loss, view_masks=config_from_values(Masking, vars(self.data))))
+        if self.loss.use_cr_ctc and not self.loss.ctc_loss_scale:
+            raise UserError("--use-cr-ctc needs the CTC head. Give --use-ctc true, or --ctc-loss-scale above 0.")
         if self.safety.t_less_than_s == "keep" and self.loss.rnnt_type != "regular":
             raise UserError(
                 f"--t-less-than-s keep needs --rnnt-type regular: the {self.loss.rnnt_type} type emits at most one "
@@ -69,6 +95,13 @@ class TrainConfig:
             )
         if self.loss.lm_scale + self.loss.am_scale > 1:
             raise UserError("--lm-scale and --am-scale are shares of one loss, and must not add up to more than 1.")
+
+    @property
+    def loader_config(self) -> DataConfig:
+        """With CR-CTC the loader only warps an utterance, as the loss masks its two views differently."""
+        if not self.loss.use_cr_ctc:
+            return self.data
+        return replace(self.data, enable_spec_aug=True, spec_aug_freq_masks=0, spec_aug_time_masks=0)
 
 
 def screen_for(model: Transducer, config: TrainConfig) -> Screen:

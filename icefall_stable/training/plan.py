@@ -5,17 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from icefall_stable.data.config import DataConfig
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
 from icefall_stable.model.families import FAMILIES, family_in, family_named
 from icefall_stable.model.family import Family
-from icefall_stable.options import Flags, config_from_values, convert, flag_fields, flag_name
+from icefall_stable.options import Flags, FlagValue, config_from_values, convert, flag_fields, flag_name
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.corpus_defaults import corpus_defaults
-from icefall_stable.training.stored_flags import flags_in, flags_of_run
+from icefall_stable.training.step.optimizer import OptimConfig
+from icefall_stable.training.stored_flags import flags_in, flags_of_run, locate_data
 
 logger = logging.getLogger(__name__)
 
+_CTC_WEIGHT = 0.2
+_FINE_TUNING_RATE = 1 / 3  # of the rate for a new model
 _KEPT_IN_FINE_TUNING = ("rnnt_type", "ctc_loss_scale")  # the objective that the weights are used to
 
 
@@ -37,13 +41,15 @@ def plan_run(given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) 
     if stored is not None:
         _refuse_another_run(exp_dir, stored, given, family)
         _log_changes(stored, given)
+        stored |= locate_data(exp_dir, stored, given, Path(asked.get("data_dir", DataConfig.data_dir)))
     own = _typed(stored or {}, family) | given | {"encoder": family.name}
     if family_in(recipe or {}) not in (None, family):
         recipe = {name: value for name, value in (recipe or {}).items() if name not in ("encoder", "model_size")}
     chosen = _typed(recipe or {}, family) | own
 
-    config = config_from_values(TrainConfig, chosen)
+    config = config_from_values(TrainConfig, chosen | {"use_cr_ctc": False})  # its CTC weight may be a default
     flags = _defaults(config, chosen, inherited, family) | chosen
+    flags["ctc_loss_scale"] = _ctc_weight(flags, given)
     if stored is not None or config.init_from:
         flags |= {name: None for name in config.model.shape_flags() if name not in given}  # the checkpoint has these
     if config.init_from and "warm_step" not in own:
@@ -67,12 +73,25 @@ def _typed(flags: Mapping[str, Any], family: Family) -> Flags:
 def _defaults(config: TrainConfig, chosen: Flags, inherited: Flags, family: Family) -> Flags:
     """The corpus's and the fine-tuned checkpoint's, less those that would undo or contradict a choice."""
     data, num_epochs = PreparedData(config.data), config.num_epochs if "num_epochs" in chosen else None
-    defaults = corpus_defaults(data.original_train_seconds, data.train_seconds, num_epochs, chosen)
+    recorded = sum(corpus.original_train_seconds for corpus in data.corpora.values())
+    defaults = corpus_defaults(recorded, sum(one.train_seconds for one in data.corpora.values()), num_epochs, chosen)
+    if config.init_from:
+        defaults["initial_lr"] = _FINE_TUNING_RATE * defaults.get("initial_lr", OptimConfig.initial_lr)
     kept = (*_KEPT_IN_FINE_TUNING, *family.kept_in_fine_tuning)
     defaults |= {name: value for name, value in inherited.items() if name in kept}
     unwanted = ["clean_steps"] if config.init_from else []
     unwanted += ["rnnt_type", "context_size"] if config.safety.t_less_than_s == "keep" else []
     return {name: value for name, value in defaults.items() if name not in unwanted}
+
+
+def _ctc_weight(flags: Flags, given: Flags) -> FlagValue:
+    """icefall's Zipformer recipe has a switch beside the weight. A run stores both, so a weight given anew wins."""
+    if "ctc_loss_scale" in given and "use_ctc" not in given:
+        flags["use_ctc"] = None
+        return given["ctc_loss_scale"]
+    if flags.get("use_ctc") is False:
+        return 0.0
+    return flags.get("ctc_loss_scale") or (_CTC_WEIGHT if flags.get("use_ctc") or flags.get("use_cr_ctc") else 0.0)
 
 
 def _refuse_flags_of_other_families(given: Mapping[str, Any], family: Family) -> None:

@@ -6,12 +6,15 @@ import re
 from typing import Any
 
 from icefall_stable.checkpoint.contents import model_config, model_from_checkpoint, model_weights, tokenizer_bytes
-from icefall_stable.data.prepared import PreparedData
+from icefall_stable.data.preparation.vocabulary import train_tokenizer
+from icefall_stable.data.prepared import PreparedData, read_description
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
+from icefall_stable.model.encoder import parse_layer_count
 from icefall_stable.model.families import family_named
+from icefall_stable.model.family import Run
 from icefall_stable.model.scales import apply_changes, move_scales_inside
-from icefall_stable.model.transducer import Transducer
+from icefall_stable.model.transducer import Transducer, TransducerConfig
 from icefall_stable.options import config_values
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
 from icefall_stable.training.guard.incidents import Incident
@@ -24,41 +27,56 @@ from icefall_stable.training.training_step import TrainingStep
 
 logger = logging.getLogger(__name__)
 
+_TEXTS_PER_CORPUS = 200_000
 _PER_TOKEN = ("decoder.embedding.", "joiner.output_linear.", "simple_am_proj.", "simple_lm_proj.", "ctc_output.")
 
 
 def choose_tokenizer(config: TrainConfig, data: PreparedData, start: Start) -> Tokenizer:
     """A checkpoint's own tokenizer, unless --bpe-model replaces it for fine-tuning."""
-    stored = tokenizer_bytes(start.contents)
+    stored = _checkpoints_tokenizer(start)
     if stored and config.data.bpe_model is None:
         return Tokenizer(stored)
-    tokenizer = data.tokenizer
+    tokenizer = _joint_tokenizer(data) if config.data.add_data and config.data.bpe_model is None else data.tokenizer
     if stored and start.resumes and stored != tokenizer.to_bytes():
         raise UserError(
             f"--bpe-model {config.data.bpe_model} is not the tokenizer that {start.path} was trained with. "
             "Leave it out, or fine-tune with --init-from in a new --exp-dir."
         )
-    if start.path and not stored and config.data.bpe_model is None:
+    if start.resumes and not stored and config.data.bpe_model is None:
         logger.warning("%s has no tokenizer, so the data's is used. If it had another, give --bpe-model.", start.path)
+    if start.path is None and config.data.bpe_model is None:
+        return Tokenizer(family_named(config.encoder).tokenizer_for(config.model, tokenizer.to_bytes()))
     return tokenizer
 
 
-def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start, world_size: int = 1) -> Transducer:
+def build_model(
+    config: TrainConfig, tokenizer: Tokenizer, start: Start, world_size: int = 1, epoch_seconds: float = 0.0
+) -> Transducer:
+    model = _model_with_weights(config, tokenizer, start, world_size)
+    model.encoder.train_top_layers(parse_layer_count(config.train_encoder_layers))
+    run = Run(config_values(config), epoch_seconds, tokenizer.to_bytes(), is_new=start.path is None)
+    family_named(config.encoder).start_training(model, run)
+    return model
+
+
+def _fitted_to_run(model: TransducerConfig, config: TrainConfig, world_size: int) -> TransducerConfig:
+    family = family_named(config.encoder)
+    model = family.config_for_layers(model, parse_layer_count(config.train_encoder_layers))
+    return family.config_for_run(model, config.data.batch_seconds * world_size)
+
+
+def _model_with_weights(config: TrainConfig, tokenizer: Tokenizer, start: Start, world_size: int) -> Transducer:
     seed_everything(config.seed)
-    with_ctc, family = config.loss.ctc_loss_scale > 0, family_named(config.encoder)
-    seconds_per_step = config.data.batch_seconds * world_size
+    with_ctc = config.loss.ctc_loss_scale > 0
     if start.path is None:
-        model = Transducer(
-            family.config_for_run(config.model.new_model(tokenizer.vocab_size, with_ctc), seconds_per_step)
-        )
+        model = Transducer(_fitted_to_run(config.model.new_model(tokenizer.vocab_size, with_ctc), config, world_size))
         if config.gentle_start:
             model.encoder.start_gently()
         return model
     stored: Any = config.model.stored_model(model_config(start.contents), start.path)
-    new_tokens = stored.vocab_size != tokenizer.vocab_size
-    new_tokens |= tokenizer_bytes(start.contents) not in (None, tokenizer.to_bytes())
+    new_tokens = stored.vocab_size != tokenizer.vocab_size or _has_another_vocabulary(config, tokenizer, start)
     new_ctc = with_ctc and not stored.ctc_head
-    if new_tokens and (start.resumes or config.data.bpe_model is None):
+    if new_tokens and start.resumes:
         raise UserError(
             f"{start.path} has {stored.vocab_size} tokens and the tokenizer has {tokenizer.vocab_size}. "
             "Give its tokenizer with --bpe-model. With --init-from, another --bpe-model gets new output layers."
@@ -66,7 +84,7 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start, world_s
     if new_ctc and start.resumes:
         raise UserError(f"{start.path} has no CTC head. Give --ctc-loss-scale 0, or add one with --init-from.")
     stored = dataclasses.replace(stored, vocab_size=tokenizer.vocab_size, ctc_head=stored.ctc_head or new_ctc)
-    model = Transducer(family.config_for_run(stored, seconds_per_step))
+    model = Transducer(_fitted_to_run(stored, config, world_size))
     fresh = _PER_TOKEN if new_tokens else ("ctc_output.",) if new_ctc else ()
     loaded = model_from_checkpoint(start.contents).state_dict()
     model.load_state_dict({**model.state_dict(), **{k: v for k, v in loaded.items() if not k.startswith(fresh)}})
@@ -153,3 +171,43 @@ def _position_in_icefall_run(start: Start) -> Position:
     epoch = max(1, start.contents.get("cur_epoch", 1))
     logger.warning("%s was written by icefall, so epoch %d starts again from its first batch.", start.path, epoch)
     return Position(start.step, epoch, **best)
+
+
+def _checkpoints_tokenizer(start: Start) -> bytes | None:
+    """The one in it or, as for decoding, the bpe.model beside one of icefall's."""
+    stored = tokenizer_bytes(start.contents)
+    if stored is None and start.path and (beside := start.path.with_name("bpe.model")).is_file():
+        return Tokenizer.from_file(beside).to_bytes()
+    return stored
+
+
+def _has_another_vocabulary(config: TrainConfig, tokenizer: Tokenizer, start: Start) -> bool:
+    """Whether the token ids mean something else than in the checkpoint, although there are as many."""
+    if start.resumes or config.new_token_layers is not None:
+        return not start.resumes and bool(config.new_token_layers)
+    if (own := _checkpoints_tokenizer(start)) is not None:
+        return Tokenizer(own).tokens_txt() != tokenizer.tokens_txt()
+    # `prepare` trains its tokenizers itself, so icefall has not trained with one of those.
+    folder = config.data.bpe_model.parent.parent if config.data.bpe_model else config.data.data_dir
+    is_new = bool(read_description(folder)) or (config.data.bpe_model is None and bool(config.data.add_data))
+    logger.warning(
+        "%s has no tokenizer, and this run's is taken for %s. If that is wrong, give --new-token-layers %s.",
+        start.path,
+        *(("a new one", "false") if is_new else ("its own", "true")),
+    )
+    return is_new
+
+
+def _joint_tokenizer(data: PreparedData) -> Tokenizer:
+    """The first corpus's if it spells them all, or else one for all their texts. Every rank arrives at the same."""
+    texts = [text for corpus in data.corpora.values() for text in corpus.train_cuts.sample_texts(_TEXTS_PER_CORPUS)]
+    if not any(data.tokenizer.unk_id in data.tokenizer.encode(text) for text in texts):
+        return data.tokenizer
+    size = max(data.tokenizer.vocab_size, 2 * len(set().union(*texts)))
+    tokenizer = train_tokenizer(texts, "unigram", size)
+    logger.info(
+        "The tokenizer of %s cannot spell the added data. One of %d tokens is made for all.",
+        data.data_dir,
+        tokenizer.vocab_size,
+    )
+    return tokenizer

@@ -1,0 +1,87 @@
+"""Telling whether two prepared folders hold the same data, wherever they lie.
+
+Everything is computed from the manifests, so it works for any folder, icefall's included.
+"""
+
+import hashlib
+import json
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from icefall_stable.console import track
+from icefall_stable.data.cuts import Cut, cut_duration, cut_text
+from icefall_stable.data.manifest import SPEED_COPY, read_lines
+from icefall_stable.data.prepared import PreparedData
+from icefall_stable.files import atomic_path
+
+_CACHED_FROM_BYTES = 1 << 20  # a smaller manifest is read in under a second
+
+
+class Fingerprint(NamedTuple):
+    """`digest` changes with any id, text, duration or feature. `keys` is (N, 2), without speed-perturbed copies.
+
+    An utterance has two keys, so that it is known again after a change to either its label or its features.
+    """
+
+    digest: str
+    keys: np.ndarray
+
+
+def split_fingerprint(data: PreparedData, split: str) -> Fingerprint:
+    parts = [_cached(manifest) for manifest in data.manifests[split]]
+    return Fingerprint(
+        f"{_hash(*(part.digest for part in parts)) % 2**64:016x}", np.concatenate([p.keys for p in parts])
+    )
+
+
+def training_keys(data: PreparedData) -> np.ndarray:
+    """(N, 2), for the training splits of the folder and of those added to it."""
+    return np.concatenate(
+        [np.zeros((0, 2), np.int64), *(split_fingerprint(*one).keys for one in data.sets("train").values())]
+    )
+
+
+def label_key(cut_id: str, seconds: float, text: str) -> int:
+    return _hash(cut_id, f"{seconds:.2f}", text)
+
+
+def _cached(manifest: Path) -> Fingerprint:
+    status = manifest.stat()
+    cache, stamp = manifest.parent / ".index" / f"{manifest.name}.npz", [status.st_size, status.st_mtime_ns]
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cache) as stored:
+        if stored["stamp"].tolist() == stamp:
+            return Fingerprint(str(stored["digest"]), stored["keys"])
+    found = _read(manifest)
+    if status.st_size >= _CACHED_FROM_BYTES:
+        with suppress(OSError), atomic_path(cache) as partial:  # the folder may be read-only
+            np.savez(partial, stamp=stamp, digest=found.digest, keys=found.keys)
+    return found
+
+
+def _read(manifest: Path) -> Fingerprint:
+    digest, keys = hashlib.blake2b(digest_size=8), bytearray()
+    for line in track(read_lines(manifest), f"Fingerprinting {manifest.name}"):
+        try:
+            cut = json.loads(line)
+            is_copy, pair = SPEED_COPY.search(cut["id"]), np.array(_keys(cut), "<i8").tobytes()
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):  # the loader names such a cut
+            is_copy, pair = None, np.array([_hash(line)] * 2, "<i8").tobytes()
+        digest.update(pair)
+        keys += b"" if is_copy else pair
+    return Fingerprint(digest.hexdigest(), np.frombuffer(keys, "<i8").reshape(-1, 2))
+
+
+def _keys(cut: Cut) -> tuple[int, int]:
+    seconds = cut_duration(cut)
+    label = label_key(cut["id"], seconds, cut_text(cut))
+    if checksum := (cut.get("custom") or {}).get("features_checksum"):
+        return label, _hash(checksum.rpartition(":")[2], f"{cut['start']:.2f} {seconds:.2f}")
+    return label, _hash(label, (cut.get("features") or {}).get("type"))
+
+
+def _hash(*values: object) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(values).encode(), digest_size=8).digest(), "little", signed=True)

@@ -1,0 +1,65 @@
+"""The sets of utterances that `decode` scores: splits of prepared folders, or a source as it is."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from icefall_stable.checkpoint.trained import TrainedModel
+from icefall_stable.data.batch import Batch
+from icefall_stable.data.config import DataConfig
+from icefall_stable.data.fingerprint import label_key, split_fingerprint
+from icefall_stable.data.loader import eval_batches
+from icefall_stable.data.prepared import PreparedData
+from icefall_stable.data.sources.source import SourceConfig
+from icefall_stable.data.unprepared import source_batches
+from icefall_stable.errors import UserError
+
+
+@dataclass(frozen=True)
+class TestSet:
+    """`keys` gives the fingerprints of its utterances, once its batches have been read."""
+
+    name: str
+    origin: Path
+    language: str  # how the references are normalised
+    batches: Callable[[], Iterator[Batch]]
+    keys: Callable[[], np.ndarray]
+
+
+def split_names(names: str | None) -> list[str] | None:
+    return None if names is None else list(dict.fromkeys(names.replace(",", " ").split()))
+
+
+def choose_splits(names: str | None, data: PreparedData) -> dict[str, tuple[PreparedData, str]]:
+    """By default the test splits. Those of added corpora are named like other/test."""
+    known = {name + split: (one, split) for name, one in data.corpora.items() for split in one.splits}
+    chosen = list(data.sets("test")) if names is None else split_names(names) or []
+    unknown = [name for name in chosen if name not in known]
+    if unknown or not chosen:
+        problem = f"no split named {', '.join(unknown)}" if unknown else "no test split"
+        raise UserError(f"The prepared data has {problem}. Give --splits from: {', '.join(known)}.")
+    return {name: known[name] for name in chosen}
+
+
+def prepared_set(name: str, data: PreparedData, split: str, config: DataConfig, trained: TrainedModel) -> TestSet:
+    """An added corpus may be in another language than the one that the checkpoint names."""
+    language = data.language if "/" in name else trained.language or data.language
+    batches = functools.partial(eval_batches, data, split, config, front_end=trained.model.encoder.front_end)
+    return TestSet(name, data.manifest_dir, language, batches, lambda: split_fingerprint(data, split).keys)
+
+
+def source_set(source: Path, split: str | None, language: str, config: DataConfig, trained: TrainedModel) -> TestSet:
+    front_end, keys = trained.model.encoder.front_end, []
+
+    def batches() -> Iterator[Batch]:
+        for batch in source_batches(source, SourceConfig(language), split, front_end, config.batch_seconds):
+            for cut_id, text, frames in zip(batch.cut_ids, batch.texts, batch.lengths.tolist(), strict=True):
+                seconds = frames / front_end.frames_per_second  # within a few frames of the true duration
+                keys.append([label_key(cut_id, seconds + step / 100, text) for step in range(-3, 4)])
+            yield batch
+
+    name = source.resolve().name.partition(".")[0] + (f"-{split}" if split else "")
+    return TestSet(name, source, language, batches, lambda: np.array(keys, np.int64).reshape(-1, 7))
