@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from icefall_stable.console import track
-from icefall_stable.data.cuts import Cut, cut_duration, cut_text
+from icefall_stable.data.cuts import Cut, cut_text
 from icefall_stable.data.manifest import SPEED_COPY, read_lines
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.files import atomic_path
@@ -76,7 +76,7 @@ def _read(manifest: Path) -> Fingerprint:
 
 
 def _keys(cut: Cut) -> tuple[int, int]:
-    seconds = cut_duration(cut)
+    seconds = cut["duration"]
     label = label_key(cut["id"], seconds, cut_text(cut))
     if checksum := (cut.get("custom") or {}).get("features_checksum"):
         return label, _hash(checksum.rpartition(":")[2], f"{cut['start']:.2f} {seconds:.2f}")
