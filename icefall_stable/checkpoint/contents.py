@@ -12,6 +12,7 @@ from torch import Tensor
 from icefall_stable.checkpoint.safe_load import ForbiddenContent, safe_load
 from icefall_stable.errors import UserError
 from icefall_stable.files import atomic_path
+from icefall_stable.model.encoder import choose_chunking
 from icefall_stable.model.families import FAMILIES, family_named
 from icefall_stable.model.transducer import Transducer, TransducerConfig
 
@@ -153,11 +154,18 @@ def model_from_checkpoint(contents: Mapping[str, Any]) -> Transducer:
     return model.eval()
 
 
-def load_model(path: str | os.PathLike[str]) -> Transducer:
-    """The model in one of our checkpoints or icefall's: in eval mode, on the CPU, its sizes read from the file."""
+def load_model(
+    path: str | os.PathLike[str], chunk_size: int | None = None, left_context_frames: int | None = None
+) -> Transducer:
+    """The model in one of our checkpoints or icefall's: in eval mode, on the CPU, its sizes read from the file.
+
+    The two sizes are icefall's, for a causal model. By default it decodes with sizes that it was trained with.
+    """
     contents = read_checkpoint(path)
     try:
-        return model_from_checkpoint(contents)
+        model = model_from_checkpoint(contents)
+        choose_chunking(model.encoder, chunk_size, left_context_frames)
+        return model
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 

@@ -82,6 +82,17 @@ class StreamingEncoder(Encoder):
         """Choose icefall's two sizes for decoding, both whole and streamed. None keeps the model's default."""
 
 
+def choose_chunking(encoder: Encoder, chunk_size: int | None, left_context_frames: int | None) -> None:
+    """`set_chunking` for any encoder. One that is not causal accepts only None and -1, which means no limit."""
+    if isinstance(encoder, StreamingEncoder) and encoder.can_stream:
+        encoder.set_chunking(chunk_size, left_context_frames)
+    elif {chunk_size, left_context_frames} - {None, -1}:
+        raise UserError(
+            "This model is not causal, so --chunk-size and --left-context-frames do not apply. "
+            "Leave them out, or train a model with --encoder zipformer --causal true."
+        )
+
+
 def padding_mask(lengths: Tensor, num_frames: int) -> Tensor:
     """(N, T), true on the frames past each utterance's end."""
     return torch.arange(num_frames, device=lengths.device) >= lengths.unsqueeze(1)
