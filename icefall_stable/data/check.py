@@ -14,7 +14,7 @@ from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.preparation.shards import Entry, describe, group_into_shards
 from icefall_stable.data.preparation.splits import Overlaps
 from icefall_stable.data.preparation.token_rates import token_problems
-from icefall_stable.data.preparation.vocabulary import train_tokenizer
+from icefall_stable.data.preparation.vocabulary import characters_to_spell, train_tokenizer
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.records import Problem, Utterance, split_role
 from icefall_stable.data.sources.source import SourceConfig, open_prepared, read_sources
@@ -67,11 +67,12 @@ def check_data(source: Path, config: CheckConfig) -> CheckResult:
     problems += overlaps.problems()
     texts = [text for _, text, _, trains in usable if text and trains] or [text for _, text, _, _ in usable if text]
     if tokenizer is None and texts:
-        tokenizer = train_tokenizer(texts, config.tokens.token_type, config.tokens.vocab_size)
+        must_spell = characters_to_spell((text for _, text, _, _ in usable), config.source.normalization)
+        tokenizer = train_tokenizer(texts, config.tokens.token_type, config.tokens.vocab_size, must_spell)
     if tokenizer is not None:
         for name, text, seconds, _ in usable:
             problems += token_problems(
-                name, text, seconds, tokenizer, config.source.language, config.subsampling_factor
+                name, text, seconds, tokenizer, config.source.normalization, config.subsampling_factor
             )
     total = len(usable) + sum(problem.unusable for problem in problems)
     if not total:
@@ -93,7 +94,7 @@ def _examine_all(source: Path, config: CheckConfig, problems: list[Problem]) -> 
 
         def utterances() -> Iterator[Utterance]:
             records = read_sources(source, config.source, Path(scratch), as_stored=True)
-            for record in list_utterances(records, config.source.language):
+            for record in list_utterances(records, config.source.normalization):
                 if isinstance(record, Problem):
                     problems.append(record)
                 else:

@@ -5,18 +5,19 @@ lhotse can run a command or fetch an address that a manifest names. Here only lo
 
 import functools
 import itertools
+import os
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import lilcom
 import numpy as np
 
-from icefall_stable.data.audio import SAMPLE_RATE, change_speed, read_audio
+from icefall_stable.data.audio import SAMPLE_RATE, Channel, change_speed, read_audio
+from icefall_stable.data.mixed_cuts import mix_audio, mix_features
+from icefall_stable.data.supervisions import Cut, audible_tracks, cut_duration, spoken_channels, spoken_supervisions
 from icefall_stable.features.fbank import FBANK, FEATURE_DIM, FRAME_SHIFT, Fbank, compute_fbank, count_frames
 from icefall_stable.features.front_end import FrontEnd
-
-Cut = dict[str, Any]
 
 ARCHIVE_PREFIX = "shard-"
 
@@ -25,10 +26,12 @@ _TICK_POWER = -5  # values are stored to within 2 ** -6, as in icefall
 _FRAME_TOLERANCE = 2
 _AUDIO_FRAME_TOLERANCE = 50
 _READ_BY_LHOTSE = ("lilcom_files", "numpy_hdf5", "lilcom_hdf5", "chunked_lilcom_hdf5")
+_FBANK_TYPES = ("kaldi-fbank", "kaldifeat-fbank", "fbank")  # lhotse's names for implementations of Kaldi's
+_FOLDERS_ABOVE = 4
 
 
 def cut_text(cut: Cut) -> str:
-    texts = [supervision.get("text") for supervision in cut.get("supervisions") or []]
+    texts = [supervision.get("text") for supervision in spoken_supervisions(cut)]
     if not texts or None in texts:
         raise ValueError("it has no transcript")
     return " ".join(texts)
@@ -39,8 +42,35 @@ def require_plain_cut(cut: Cut) -> None:
         raise ValueError(f"it is a {cut['type']}; make it a plain cut, for instance with lhotse's save_audios")
 
 
+def is_plain(cut: Cut) -> bool:
+    """Whether its sound is a part of one file, at most at another rate or speed."""
+    if "tracks" in cut or cut.get("type") == "PaddingCut":
+        return False
+    recording, channels = cut.get("recording") or {}, spoken_channels(cut)
+    files = [one for one in recording.get("sources", ()) if not set(one["channels"]).isdisjoint(channels or ())]
+    return len(files) < 2 and all(one["name"] in ("Speed", "Resample") for one in recording.get("transforms") or ())
+
+
+def require_usable_features(cut: Cut) -> None:
+    """Refuse stored features that are not the model's, which would be read without complaint and give nonsense."""
+    for stored in filter(None, (track.get("features") for _, track in audible_tracks(cut))):
+        kind, rate = stored.get("type", "fbank"), stored.get("sampling_rate", SAMPLE_RATE)
+        bins, shift = stored.get("num_features", FEATURE_DIM), stored["frame_shift"]
+        if kind not in _FBANK_TYPES or (rate, bins) != (SAMPLE_RATE, FEATURE_DIM) or abs(shift - FRAME_SHIFT) > 1e-6:
+            problem = (
+                f"its stored features are {kind} of {rate} Hz audio, with {bins} bins and frames {shift} s apart, and "
+                f"the model needs kaldi-fbank of {SAMPLE_RATE} Hz audio, with {FEATURE_DIM} bins and {FRAME_SHIFT} s"
+            )
+        elif stored["storage_type"] not in ("lilcom_chunky", "numpy_files", *_READ_BY_LHOTSE):
+            problem = f"features stored as {stored['storage_type']!r} are not read"
+        else:
+            continue
+        raise ValueError(f"{problem}; use --on-the-fly-feats true, or run `icefall-stable prepare` on the manifest")
+
+
 def describe_failure(error: Exception) -> str:
-    return f"it lacks the field {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+    reason = str(error).partition("\n[extra info]")[0]  # after that, lhotse prints the whole cut
+    return f"it lacks the field {error}" if isinstance(error, KeyError) else reason or type(error).__name__
 
 
 def store_features(archive: BinaryIO, features: np.ndarray) -> tuple[str, str]:
@@ -59,12 +89,11 @@ def load_features(cut: Cut, manifest_dir: Path, from_audio: bool = False, front_
 
     Another front end than the stored one always reads the audio.
     """
-    require_plain_cut(cut)
     if not isinstance(front_end, Fbank):
-        return front_end(_load_audio(cut, manifest_dir)).numpy()
-    expected = count_frames(round(cut["duration"] * SAMPLE_RATE))
-    if from_audio or not cut.get("features"):
-        features, tolerance = compute_fbank(_load_audio(cut, manifest_dir)).numpy(), _AUDIO_FRAME_TOLERANCE
+        return front_end(load_audio(cut, manifest_dir)).numpy()
+    expected = count_frames(round(cut_duration(cut) * SAMPLE_RATE))
+    if from_audio or not _has_features(cut):
+        features, tolerance = compute_fbank(load_audio(cut, manifest_dir)).numpy(), _AUDIO_FRAME_TOLERANCE
     else:
         features, tolerance = _stored_features(cut, manifest_dir, expected), _FRAME_TOLERANCE
     if features.ndim != 2 or features.shape[1] != FEATURE_DIM:
@@ -74,24 +103,33 @@ def load_features(cut: Cut, manifest_dir: Path, from_audio: bool = False, front_
     return features.astype(np.float32, copy=False)
 
 
-def audio_source(cut: Cut, manifest_dir: Path) -> tuple[Path, int | None]:
-    """The cut's audio file, and its channel there (None: the mean of all)."""
+def load_audio(cut: Cut, manifest_dir: Path) -> np.ndarray:
+    """Mono samples (n,) at 16 kHz."""
+    if not is_plain(cut):
+        return mix_audio(cut, lambda path: locate(path, manifest_dir))
+    path, channel = audio_source(cut, manifest_dir)
+    factor = speed_factor(cut)
+    return change_speed(read_audio(path, cut["start"] * factor, cut["duration"] * factor, channel), factor)
+
+
+def audio_source(cut: Cut, manifest_dir: Path) -> tuple[Path, Channel]:
+    """A plain cut's audio file, and its channels there."""
     if not cut.get("recording"):
         raise ValueError("it has no recording")
-    channel = cut.get("channel", 0)
-    mixed = isinstance(channel, list) or (cut.get("custom") or {}).get("mix_channels", False)
-    first = channel[0] if isinstance(channel, list) else channel
+    channels = spoken_channels(cut)
     for source in cut["recording"]["sources"]:
-        if first in source["channels"]:
+        if set(channels or ()) <= set(source["channels"]):
             if source["type"] != "file":
                 raise ValueError(f"its audio is of type {source['type']!r}, and only files are read; save it as a file")
-            return locate(source["source"], manifest_dir), None if mixed else source["channels"].index(first)
-    raise ValueError(f"its recording has no channel {first}")
+            path = _moved_along(source["source"], cut, manifest_dir) or locate(source["source"], manifest_dir)
+            numbers = [source["channels"].index(channel) for channel in channels or ()]
+            return path, numbers[0] if len(numbers) == 1 else numbers or None
+    raise ValueError(f"its recording has no channel {cut.get('channel', 0)}")
 
 
 def speed_factor(cut: Cut) -> float:
     factor = 1.0
-    for transform in cut["recording"].get("transforms") or []:
+    for transform in (cut.get("recording") or {}).get("transforms") or []:
         if transform["name"] == "Speed":
             factor *= transform["kwargs"]["factor"]
         elif transform["name"] != "Resample":
@@ -111,48 +149,64 @@ def locate(stored: str, manifest_dir: Path) -> Path:
         # Our archives are named after their contents, so a copied folder can safely prefer its own.
         candidates = [*tails, path]
     else:
-        candidates = [path, *tails]
+        # Outside the folder, a file's name alone is too weak a sign.
+        above = list(manifest_dir.absolute().parents)[:_FOLDERS_ABOVE]
+        nearby = (root.joinpath(*path.parts[first:]) for first in range(1, len(path.parts) - 1) for root in above)
+        candidates = [path, *tails, *nearby]
     return next((place for place in candidates if place.exists()), manifest_dir / path).absolute()
 
 
-def _load_audio(cut: Cut, manifest_dir: Path) -> np.ndarray:
-    path, channel = audio_source(cut, manifest_dir)
-    factor = speed_factor(cut)
-    return change_speed(read_audio(path, cut["start"] * factor, cut["duration"] * factor, channel), factor)
+def _moved_along(audio: str, cut: Cut, manifest_dir: Path) -> Path | None:
+    """Missing audio, if it lies beside the folder as it did when `prepare` wrote the path of the cut's archive."""
+    archive = Path((cut.get("features") or {}).get("storage_path", ""))
+    if not (archive.is_absolute() and archive.name.startswith(ARCHIVE_PREFIX)) or Path(audio).exists():
+        return None
+    path = manifest_dir.absolute() / os.path.relpath(audio, archive.parent.parent)
+    return path if path.is_file() else None
+
+
+def _has_features(cut: Cut) -> bool:
+    """Features of several channels cannot be mixed, so such a cut is read from its audio."""
+    tracks = [track for _, track in audible_tracks(cut) if track.get("type") != "PaddingCut"]
+    return bool(tracks) and all(
+        track.get("features") and not (track.get("recording") and np.size(track["features"].get("channels", 0)) > 1)
+        for track in tracks
+    )
 
 
 def _stored_features(cut: Cut, manifest_dir: Path, num_frames: int) -> np.ndarray:
+    require_usable_features(cut)
+    if "tracks" in cut:
+        return mix_features(cut, lambda path: locate(path, manifest_dir))
     stored = cut["features"]
-    kind, key = stored["storage_type"], stored["storage_key"]
-    if abs(stored["frame_shift"] - FRAME_SHIFT) > 1e-6:
-        raise ValueError(f"its frames are {stored['frame_shift']} s apart, not {FRAME_SHIFT} s")
-    if kind not in ("lilcom_chunky", "numpy_files", *_READ_BY_LHOTSE):
-        raise ValueError(f"features stored as {kind!r} are not read; use --on-the-fly-feats true or prepare them again")
-    path = locate(stored["storage_path"], manifest_dir)
+    kind, key, path = stored["storage_type"], stored["storage_key"], locate(stored["storage_path"], manifest_dir)
+    if (first := round((cut["start"] - stored["start"]) / FRAME_SHIFT)) < -_FRAME_TOLERANCE:
+        raise ValueError(f"it starts at {cut['start']} s, before its stored features do")
+    frames = slice(max(0, first), max(0, first) + num_frames)
     if kind == "lilcom_chunky":
-        matrix = _read_chunks(path, key, (cut.get("custom") or {}).get("features_checksum", ""))
-    elif kind == "numpy_files":
-        matrix = np.load(path / key, allow_pickle=False)
-    else:
-        from lhotse.features.io import get_reader
+        return _read_chunks(path, key, (cut.get("custom") or {}).get("features_checksum", ""), frames)
+    if kind == "numpy_files":
+        return np.array(np.load(path / key, mmap_mode="r", allow_pickle=False)[frames])
+    from lhotse.features.io import get_reader
 
-        matrix = get_reader(kind)(path).read(key)
-    first = max(0, round((cut["start"] - stored["start"]) / FRAME_SHIFT))
-    return matrix[first : first + num_frames]
+    return get_reader(kind)(path).read(key, frames.start, frames.stop)
 
 
-def _read_chunks(path: Path, key: str, checksum: str) -> np.ndarray:
-    offset, *sizes = map(int, key.split(","))
-    if offset + sum(sizes) > path.stat().st_size:
+def _read_chunks(path: Path, key: str, checksum: str, frames: slice) -> np.ndarray:
+    """Only the chunks that hold `frames` are decompressed, since a key may cover a whole long recording."""
+    edges = list(itertools.accumulate(map(int, key.split(","))))
+    if edges[-1] > path.stat().st_size:
         raise ValueError(f"{path} is cut short; run the preparation again")
+    first, last = frames.start // _CHUNK_FRAMES, (frames.stop - 1) // _CHUNK_FRAMES
     with path.open("rb") as archive:
-        archive.seek(offset)
-        stored = archive.read(sum(sizes))
-    # A checksum for another key is left over from features that the user has since replaced.
-    if checksum.startswith(f"{key}:") and checksum != _checksum(key, stored):
-        raise ValueError(f"{path} has changed since its manifest was written; run the preparation again")
-    edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return np.concatenate([lilcom.decompress(stored[start:end]) for start, end in edges])
+        # A checksum for another key is left over from features that the user has since replaced.
+        archive.seek(edges[0])
+        if checksum.startswith(f"{key}:") and checksum != _checksum(key, archive.read(edges[-1] - edges[0])):
+            raise ValueError(f"{path} has changed since its manifest was written; run the preparation again")
+        spans = itertools.pairwise(edges[first : last + 2])
+        chunks = [lilcom.decompress(os.pread(archive.fileno(), end - start, start)) for start, end in spans]
+    skipped = first * _CHUNK_FRAMES
+    return np.concatenate(chunks or [np.zeros((0, FEATURE_DIM))])[frames.start - skipped : frames.stop - skipped]
 
 
 def _checksum(key: str, stored: bytes) -> str:

@@ -20,6 +20,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from icefall_stable.console import track
+from icefall_stable.data.supervisions import cut_duration
 from icefall_stable.errors import UserError
 from icefall_stable.files import atomic_path
 
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 MANIFEST_NAME = re.compile(r"(?!\.)(?P<corpus>.*)cuts[_-](?P<split>.+)\.jsonl(?:\.gz)?")
 SPEED_COPY = re.compile(r"_sp\d+\.\d+(?:$|_)")
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _LINES_PER_BLOCK = 16
 _FOOTER_WORDS = 4  # version, the manifest's size and time, number of cuts
 # lhotse writes these three keys first. Matching them is ten times as fast as parsing the line.
@@ -68,7 +69,8 @@ class CutIndex:
     """The durations of a manifest's cuts, and any cut by its number. It keeps 6 bytes per cut in memory.
 
     The index file is made on first use and whenever the manifest has changed. It holds the manifest's lines in small
-    zlib blocks, then the blocks' offsets, the durations, a flag for each speed-perturbed copy, and a footer.
+    zlib blocks, then a hash of each cut's id and duration, the blocks' offsets, the durations, a flag for each
+    speed-perturbed copy, and a footer.
     """
 
     def __init__(self, manifest: Path) -> None:
@@ -96,6 +98,10 @@ class CutIndex:
         block, place = divmod(number, _LINES_PER_BLOCK)
         start, end = self._offsets[block : block + 2].tolist()
         return zlib.decompress(os.pread(self._file.fileno(), end - start, start)).split(b"\n")[place]
+
+    def hashes(self) -> np.ndarray:
+        """(n,) uint64, equal for cuts of the same id and duration."""
+        return np.frombuffer(os.pread(self._file.fileno(), 8 * len(self), int(self._offsets[-1])), "<u8")
 
     def _open(self, path: Path) -> bool:
         """Use the index at `path` if it is whole and belongs to the manifest as it is now."""
@@ -131,15 +137,16 @@ class CutIndex:
         raise UserError(f"Cannot write an index of {self.manifest}: {failure}. Set XDG_CACHE_HOME to a free disk.")
 
     def _write(self, file: BinaryIO) -> None:
-        offsets, durations, copies = array("q", [0]), array("f"), bytearray()
+        offsets, durations, copies, hashes = array("q", [0]), array("f"), bytearray(), bytearray()
         lines = read_lines(self.manifest)
         blocks = iter(lambda: list(itertools.islice(lines, _LINES_PER_BLOCK)), [])
         for block in track(blocks, f"Indexing {self.manifest.name}"):
             for cut_id, duration in map(_id_and_duration, block):
                 durations.append(duration)
+                hashes += hashlib.blake2b(f"{cut_id!a}{duration:.2f}".encode(), digest_size=8).digest()
                 copies.append("_sp" in cut_id and SPEED_COPY.search(cut_id) is not None)
             offsets.append(offsets[-1] + file.write(zlib.compress(b"".join(block), 1)))
-        file.write(np.asarray(offsets, "<i8").tobytes() + np.asarray(durations, "<f4").tobytes() + copies)
+        file.write(hashes + np.asarray(offsets, "<i8").tobytes() + np.asarray(durations, "<f4").tobytes() + copies)
         file.write(np.array([*self._stamp, len(durations)], "<i8").tobytes())
 
 
@@ -149,8 +156,8 @@ def _id_and_duration(line: bytes) -> tuple[str, float]:
         return match[1].decode(errors="replace"), float(match[2])
     try:
         cut = json.loads(line)
-        return str(cut["id"]), float(cut["duration"]) if 0 <= cut["duration"] < 1e9 else 0.0
-    except (ValueError, KeyError, TypeError, RecursionError):
+        return str(cut["id"]), float(seconds) if 0 <= (seconds := cut_duration(cut)) < 1e9 else 0.0
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return "", 0.0
 
 

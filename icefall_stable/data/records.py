@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ _ROLES = {
     "test": re.compile(r"(test(ing)?|eval(uation)?)(?![a-z])"),
 }
 _IDS_SHOWN = 3
+
+USE_ALIGN = "`icefall-stable align` cuts a long recording and its transcript into sentences"
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,11 @@ class Utterance:
     start: float = 0.0
     duration: float | None = None  # None: to the end of the file
     stated_duration: float | None = None  # what the source says of the whole file; only checked
-    channel: int | None = None  # None: the mean of all
+    channel: int | Sequence[int] | None = None  # several are averaged; None: all
     stored_cut: dict[str, Any] | None = None  # a lhotse cut with features, and its folder under "manifest_dir"
+    model_labelled: bool = False  # a recognizer wrote the text, so it may be trained on but never scored against
+    score: float | None = None  # as `align` writes it; NaN if it is not a number
+    confidence: float | None = None  # as `transcribe` writes it
 
 
 @dataclass(frozen=True)

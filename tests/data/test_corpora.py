@@ -104,6 +104,7 @@ def test_a_folder_that_icefall_prepared(tmp_path, monkeypatch, storage):
         cuts[part] = CutSet.from_cuts([cut]).compute_and_store_features(Fbank(), progress_bar=False, **where)
     cuts["train-all-shuf"] = CutSet.from_cuts(cut for part in LIBRISPEECH for cut in cuts[part])
     cuts["test-other"] = CutSet.from_cuts([cuts["test-other"][0].truncate(offset=4.5, duration=1, preserve_id=True)])
+    cuts["test-other"][0].supervisions = [SupervisionSegment("s", "test-other", 0, 1, text="ONE")]
     for part, part_cuts in cuts.items():
         part_cuts.to_file(f"data/fbank/librispeech_cuts_{part}.jsonl.gz")
     expected = cuts["test-other"][0].load_features()

@@ -20,12 +20,13 @@ from icefall_stable.data.config import DataConfig
 from icefall_stable.data.manifest import read_jsonl
 from icefall_stable.data.preparation import pipeline, shards
 from icefall_stable.data.preparation.config import TokenConfig
+from icefall_stable.data.preparation.lock import hold_data
 from icefall_stable.data.preparation.splits import HoldOut
-from icefall_stable.data.preparation.token_rates import TokenRate, recommend
+from icefall_stable.data.preparation.token_rates import TokenRate, recommend, without_outliers
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import compute_fbank
-from tests.data.corpus import load_split, make_prepared, read_split, tone_audio
+from tests.data.corpus import load_split, make_prepared, read_split, tone_audio, write_audio
 
 STORAGE_ERROR = 2**-6 + 1e-4
 
@@ -252,3 +253,119 @@ def test_the_recommended_setting(shares, advice):
     settings = zip([100, 500, 100], [4, 4, 2], shares, strict=True)
     rates = [TokenRate(TokenConfig(size), size, factor, share, 0.5, 0.7) for size, factor, share in settings]
     assert advice in recommend(rates, TokenConfig(100))
+
+
+def test_a_few_wrong_labels_do_not_choose_the_setting():
+    usual = [("x" * (20 + number % 9), 2.0) for number in range(300)]
+    assert without_outliers([*usual, *[("x" * 70, 1.0)] * 6]) == usual
+    assert len(without_outliers([*usual, *[("x" * 70, 1.0)] * 30])) == 330
+
+
+def roles(data):
+    """The split of each utterance's audio file."""
+    cuts = ((split, cut) for split in ("train", "dev", "test") for cut in read_split(data, split).values())
+    return {Path(cut["recording"]["sources"][0]["source"]).stem: split for split, cut in cuts}
+
+
+@pytest.fixture
+def prepare_rows(tmp_path, data):
+    """Prepares the clips of these numbers, from a table whose ids are its row numbers."""
+
+    def run(numbers, *flags, columns=lambda number: ","):
+        rows = ["id,audio,text,speaker,labelled_by"]
+        for row, number in enumerate(numbers):
+            if not (path := tmp_path / "clips" / f"c{number}.wav").exists():
+                write_audio(path, "ONE", seed=number)
+            rows.append(f"{row},{path},{''.join('abcdefghij'[int(d)] for d in str(number))},{columns(number)}")
+        (tmp_path / "t.csv").write_text("\n".join(rows))
+        options = ["--num-jobs", "1", "--perturb-speed", "0", "--stop-stage", "3", "--held-out-share", "0.1"]
+        return main(["prepare", str(tmp_path / "t.csv"), "--data-dir", str(data), *options, *flags])
+
+    return run
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+@pytest.mark.parametrize("columns", [lambda n: ",", lambda n: f"s{n // 2 % 35},"], ids=["sentences", "speakers"])
+def test_utterances_keep_their_split(prepare_rows, data, columns, has_history):
+    prepare_rows(range(20, 60), columns=columns)
+    first = roles(data)
+    if not has_history:  # as in a folder from an earlier release
+        (data / "stages" / "splits.npz").unlink()
+    prepare_rows(range(50), columns=columns)
+    prepare_rows(range(80), columns=columns)
+    last = roles(data)
+    assert first.items() <= last.items()
+    assert all(4 <= count <= 14 for split, count in Counter(last.values()).items() if split != "train")
+    assert not (data / "problems.jsonl").read_text()
+
+
+def test_what_was_trained_on_is_held_out_only_on_request(prepare_rows, data, capsys):
+    prepare_rows(range(10), "--held-out-share", "0")
+    prepare_rows(range(10))
+    assert set(roles(data).values()) == {"train"} and "--replace true draws" in capsys.readouterr().err
+    prepare_rows(range(10), "--replace", "true")
+    assert set(roles(data).values()) == {"train", "dev", "test"}
+
+
+def test_another_source_replaces_a_corpus_only_on_request(prepare_rows, data, capsys):
+    prepare_rows(range(10))
+    before = roles(data)
+    assert prepare_rows(range(10, 20)) == 2
+    assert "prepared from another source" in capsys.readouterr().err and roles(data) == before
+    assert prepare_rows(range(10, 20), "--replace", "true") == 0
+    assert Counter(roles(data).values()) == {"train": 8, "dev": 1, "test": 1} and "c10" in roles(data)
+
+
+def test_a_models_labels_are_marked_and_only_trained_on(prepare_rows, data):
+    prepare_rows(range(20), columns=lambda number: ",model" * (number >= 4) or ",")
+    marked = [cut for cut in read_split(data, "train").values() if cut["supervisions"][0].get("custom")]
+    assert len(marked) == 16 and marked[0]["supervisions"][0]["custom"] == {"labelled_by": "model"}
+    assert len(read_split(data, "dev")) == len(read_split(data, "test")) == 1
+    assert json.loads((data / "prepared.json").read_text())["splits"]["train"]["model_labelled"] == 16
+
+
+def test_a_folder_that_a_run_holds_is_not_prepared_again(prepare, data, capsys):
+    prepare()
+    context = multiprocessing.get_context("fork")
+    held, done = context.Event(), context.Event()
+
+    def run():
+        with hold_data(data):
+            held.set()
+            done.wait(60)
+
+    (process := context.Process(target=run)).start()
+    assert held.wait(60)
+    statuses = [prepare(), prepare("--stage", 5, "--token-type", "char")]
+    done.set()
+    process.join()
+    assert statuses == [2, 0] and "A run is using" in capsys.readouterr().err
+    assert prepare() == 0
+
+
+def test_audio_that_moved_with_its_folder_is_found(prepare, recordings, data, tmp_path_factory):
+    prepare()
+    before, moved = roles(data), tmp_path_factory.mktemp("moved")
+    for folder in (data, recordings.parent):
+        shutil.move(folder, moved)
+    features, rejected = load_split(moved / "data", "train", on_the_fly_feats=True)
+    assert (len(features), rejected) == (18, [])
+    assert main(["prepare", str(moved / "source/table.csv"), "--data-dir", str(moved / "data"), "--num-jobs", "1"]) == 0
+    assert roles(moved / "data") == before
+
+
+def test_noise_from_any_folder(prepare, data, tmp_path):
+    for name, text in [("door", "ONE"), ("street/cars", "SIX " * 30)]:
+        write_audio(tmp_path / "noise" / f"{name}.flac", text, rate=22050)
+    assert prepare("--noise-dir", tmp_path / "noise") == 0
+    np.testing.assert_allclose(PreparedData(DataConfig(data)).noise_cuts.durations(), [0.5, 10, 2.1], atol=1e-3)
+
+
+def test_a_guessed_text_is_reported_or_dropped_and_a_long_recording_points_to_align(prepare, recordings, data, capsys):
+    write_audio(recordings.parent / "long.wav", "ONE " * 160, rate=2000)
+    recordings.write_text(recordings.read_text().replace("u0.wav,ONE", "u0.wav,* ONE") + f"long,long,{'ONE ' * 160},\n")
+    for policy in ("keep", "drop"):
+        prepare("--language", "en", "--uncertain-text", policy, "--stop-stage", 3, "--perturb-speed", 0)
+        (problem,) = (one for one in read_jsonl(data / "problems.jsonl") if one["id"] == "u0")
+        assert problem["kind"] == "uncertain-text" and ("u0" in roles(data)) == (policy == "keep")
+    assert "`icefall-stable align` cuts" in capsys.readouterr().err

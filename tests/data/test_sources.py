@@ -4,7 +4,9 @@ import json
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 
 from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.records import Problem, Utterance
@@ -94,6 +96,7 @@ def test_an_unquoted_delimiter_joins_the_text_only_where_that_is_certain(tmp_pat
         ("b.wav;x;1;2;../other", "is not train, dev or test"),
         (";x;1;2;", "names no audio file"),
         ("b.wav", "has no text"),
+        ("b.wav;#NAME?;1;2;", "'#NAME?' in place of a text"),
     ],
 )
 def test_a_bad_row_is_set_aside_with_its_line(tmp_path, row, cause):
@@ -210,4 +213,126 @@ def test_lhotse_cuts(tmp_path):
     CutSet.from_cuts([cut, cut.perturb_speed(1.1), cut.pad(3).with_id("padded")]).to_file(tmp_path / "cuts.jsonl.gz")
     *utterances, padded = read(tmp_path / "cuts.jsonl.gz")
     assert fields(utterances) == [("a.wav", "t0", "anna", 0.25, 0.5), ("a.wav", "t1", "anna", 0.75, 0.5)]
-    assert padded.id == "padded" and "MixedCut" in padded.detail
+    assert (padded.id, padded.text, padded.speaker) == ("padded", "t0 t1", "anna")
+
+
+LEGACY = {
+    "gb2312": ["今天天气很好", "我们去公园散步", "请把门关上", "他在北京工作", "是的"],
+    "big5": ["今天天氣很好", "我們去公園散步", "請把門關上", "他在臺北工作", "是的"],
+    "shift_jis": ["今日はいい天気です", "公園を散歩します", "ドアを閉めてください", "東京で働いています", "はい"],
+    "euc_kr": ["오늘 날씨가 좋습니다", "공원에서 산책합니다", "문을 닫아 주세요", "서울에서 일합니다", "네"],
+    "cp1251": ["Сегодня хорошая погода", "Мы идём в парк", "Закройте дверь", "Он работает в Москве", "Да"],
+    "cp1256": ["الطقس جميل اليوم", "نذهب إلى الحديقة", "أغلق الباب من فضلك", "هو يعمل في القاهرة", "نعم"],
+}
+
+
+@pytest.mark.parametrize("encoding", LEGACY)
+def test_legacy_encodings_give_the_same_as_utf_8(tmp_path, encoding):
+    rows = [f"{number}.wav,{text}" for number, text in enumerate(LEGACY[encoding])]
+    assert texts(read_file(tmp_path, "\n".join(["audio,text", *rows]).encode(encoding))) == LEGACY[encoding]
+    for number, text in enumerate(LEGACY[encoding]):
+        (tmp_path / f"{number}.wav").touch()
+        (tmp_path / f"{number}.txt").write_bytes(text.encode(encoding))
+    assert texts(read(tmp_path)) == LEGACY[encoding]
+
+
+def test_the_encoding_can_be_given(tmp_path):
+    (table := tmp_path / "t.csv").write_bytes("audio,text\na.wav,да\n".encode("cp855"))
+    assert texts(read(table, encoding="cp855")) == ["да"]
+    for encoding, cause in [("utf-8", "is not all utf-8"), ("klingon", "--encoding must be")]:
+        with pytest.raises(UserError, match=cause):
+            read(table, encoding=encoding)
+
+
+def test_garbled_text_and_subtitles_are_set_aside(tmp_path):
+    garbled = [text.encode().decode("cp1252", "ignore") for text in ("Größe", "погода", "今天天气")]
+    sound = ["NÃO É", "«été»\xa0?", "„groß“", "Was?"]
+    cells = [*garbled, "Gr\ufffdße", "??? ??", "00:01.000 --> 00:02.000 Hi", *sound]
+    records = read_file(tmp_path, "audio,text\n" + "".join(f"{n}.wav,{cell}\n" for n, cell in enumerate(cells)))
+    assert list(problems(records).values()) == ["garbled-text"] * 5 + ["bad-record"] and len(texts(records)) == 4
+
+
+@pytest.fixture
+def stereo(tmp_path):
+    soundfile.write(tmp_path / "call.wav", np.zeros((99, 2)), 16000)
+    return tmp_path / "call.wav"
+
+
+@pytest.mark.parametrize("sides", [(0, 1), (1, 2), ("A", "b"), ("left", "R"), ("ch0", "ch1"), (0.0, 1.0)])
+def test_a_column_names_the_channel(stereo, sides):
+    table = "audio,text,Channel\ncall.wav,a,{}\ncall.wav,b,{}\n".format(*sides)
+    lines = "\n".join(json.dumps({"audio": "call.wav", "text": "x", "channel_selector": [side]}) for side in sides)
+    for records in (read_file(stereo.parent, table), read_file(stereo.parent, lines, "m.jsonl")):
+        assert [(one.id, one.channel) for one in records] == [("call", 0), ("call-ch1", 1)]
+
+
+def test_a_channel_that_a_file_lacks(stereo, tmp_path):
+    write_audio(tmp_path / "side.wav"), write_audio(tmp_path / "mix.wav")
+    rows = "audio,text,channel\ncall.wav,x,C\nside.wav,x,B\nmix.wav,x,A\nmix.wav,y,B\n"
+    lacking, side, *mixed = read_file(tmp_path, rows)
+    assert "none of the 2 channels" in lacking.detail and side.channel is None
+    assert ["which has only one" in one.detail for one in mixed] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"reco2file_and_channel": "a call A\nb call B\n"},
+        {"reco2file_and_channel": "a call 1\nb call 2\n"},
+        {"segments": "a a 0 1 0\nb a 0 1 1\n"},
+    ],
+)
+def test_kaldi_names_the_channel(stereo, files):
+    folder = write_kaldi(stereo.parent, wav_scp="a call.wav\nb call.wav\n", text="a x\nb y\n")
+    for name, contents in files.items():
+        (folder / name).write_text(contents)
+    assert [one.channel for one in read(folder) if isinstance(one, Utterance)] == [0, 1]
+
+
+def test_kaldi_commands_run_in_the_recipe_and_again_when_their_input_changes(tmp_path):
+    folder = write_kaldi(tmp_path / "data" / "train", wav_scp="a cat 'downloads/a b.wav' |\n", text="a x\n")
+    for text in ("ONE", "ONE TWO"):
+        audio = write_audio(tmp_path / "downloads" / "a b.wav", text)
+        assert Path(read(folder, allow_commands=True)[0].audio).read_bytes() == audio.read_bytes()
+
+
+def test_times_that_would_give_the_wrong_audio(tmp_path):
+    (problem,) = read_file(tmp_path, '{"audio": "a.wav", "text": "x", "offset": "n/a", "duration": 1}', "m.jsonl")
+    assert "the start 'n/a' is not a time" in problem.detail
+    assert fields(read_file(tmp_path, "audio,text,onset,offset\na.wav,x,1,3\n")) == [("a.wav", "x", None, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"metadata.jsonl": '{"file_name": "data/train/a", "text": "a"}\n{"file_name": "data/test/b", "text": "b"}'},
+        {f"data/{split}/metadata.csv": f"file_name,text\n{n}.wav,{n}" for split, n in [("train", "a"), ("test", "b")]},
+        {"data/train/a.txt": "a", "data/test/b.txt": "b"},
+        {
+            "data/train.tsv": "path\tsentence\ntrain/a.wav\ta",
+            "data/test.tsv": "path\tsentence\ntest/b.wav\tb",
+            "data/validated.tsv": "path\tsentence\ntrain/a.wav\ta\ntest/b.wav\tb",
+        },
+    ],
+    ids=["hugging face", "a table for each split", "text files", "common voice"],
+)
+def test_a_folders_layout_names_its_splits(tmp_path, tables):
+    write_audio(tmp_path / "data/train/a.wav"), write_audio(tmp_path / "data/test/b.wav")
+    for name, contents in tables.items():
+        (tmp_path / name).write_text(contents)
+    assert {one.text: (one.split, one.speaker) for one in read(tmp_path)} == {"a": ("train", None), "b": ("test", None)}
+
+
+def test_pooling_the_folders_of_splits_is_announced(tmp_path, caplog):
+    assert [one.split for one in read_file(tmp_path, "audio,text\ntrain/a.wav,a\ntest/b.wav,b\n")] == [None, None]
+    assert "(1 in train/, 1 in test/) are pooled" in caplog.text
+
+
+def test_rows_are_filtered_by_score_and_a_models_labels_stay_out_of_test(tmp_path):
+    rows = ["a;x;-0,2;;", "b;x;-3;;", "c;x;bad;;", "d;x;;model;", "e;x;0;Model;test"]
+    (table := tmp_path / "t.csv").write_text("\n".join(["audio;text;score;labelled_by;split", *rows]))
+    records = read(table, min_score=-1)
+    assert problems(records) == {"b": "low-score", "c": "low-score", "e": "model-labelled"}
+    assert [one.model_labelled for one in records if isinstance(one, Utterance)] == [False, True]
+    with pytest.raises(UserError, match="needs a column `confidence`"):
+        read(table, min_confidence=0.5)

@@ -160,5 +160,27 @@ def test_a_file_that_is_no_tokenizer_is_named(tmp_path, contents):
         Tokenizer.from_file(tmp_path / "bpe.model")
 
 
+@pytest.mark.parametrize(("vocab_size", "learned"), [(500, 704), (5000, None)])
+def test_a_large_alphabet_needs_no_flag_and_spells_unseen_characters(vocab_size, learned):
+    texts = ["".join(chr(0x4E00 + (start + step) % 700) for step in range(9)) for start in range(0, 1400, 7)]
+    tokenizer = train_tokenizer(texts, "unigram", vocab_size)
+    tokens = tokenizer.encode("一龙 é")
+    assert tokenizer.unk_id not in tokens and tokenizer.decode(tokens) == "一龙 é"
+    assert sum(map(tokenizer.is_byte, tokens)) == 5 and tokenizer.tokens_txt().startswith(
+        "<blk> 0\n<sos/eos> 1\n<unk> 2"
+    )
+    assert tokenizer.vocab_size == learned + 256 if learned else tokenizer.vocab_size >= 960
+
+
+def test_a_small_alphabet_gets_bytes_only_if_it_needs_them():
+    plain, same, with_bytes = (train_tokenizer(DIGITS, "unigram", 19, must_spell) for must_spell in ("", "O N", "Q"))
+    assert (plain.vocab_size, same.vocab_size, with_bytes.vocab_size) == (19, 19, 19 + 256)
+
+
+def test_a_character_seen_once_in_a_huge_text_is_a_token():
+    tokenizer = train_tokenizer(["ab" * 500] * 36_000 + ["ü"], "char", 500)
+    assert tokenizer.unk_id not in tokenizer.encode("ü")
+
+
 def test_an_even_sample_spans_everything():
     assert even_sample(range(100), 30) == list(range(0, 100, 4))

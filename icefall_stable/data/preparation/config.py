@@ -39,7 +39,7 @@ class PrepareConfig:
     data_dir: Path = option(Path("data"), "where manifests, features and tokenizers go")
     stage: int = option(
         0,
-        "first stage: 0 download, 1 list utterances, 2 features and checks, 3 splits and manifests, 4 MUSAN, "
+        "first stage: 0 download, 1 list utterances, 2 features and checks, 3 splits and manifests, 4 noise, "
         "5 tokenizer, 6 token report",
         minimum=-1,
         maximum=LAST_STAGE,
@@ -52,6 +52,9 @@ class PrepareConfig:
     remove_unused: bool = option(False, "delete features that an earlier preparation made and this one does not use")
     num_jobs: int | None = option(None, "processes that read audio (default: one for each core)", minimum=1)
     tokens: TokenConfig = TokenConfig()
+    noise_dir: Path | None = option(None, "any folder of audio files, to mix into training as noise")
+    uncertain_text: str = option("keep", "utterances whose spoken form is a guess", choices=("keep", "drop"))
+    replace: bool = option(False, "let another source take the place of the folder's corpus, and draw new splits")
 
     def __post_init__(self) -> None:
         check_options(self)

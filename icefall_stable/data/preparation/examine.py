@@ -11,7 +11,7 @@ import numpy as np
 from icefall_stable.data.audio import SAMPLE_RATE, AudioError, open_audio, read_blocks, resample
 from icefall_stable.data.cuts import load_features
 from icefall_stable.data.preparation.truncation import is_cut_short
-from icefall_stable.data.records import Problem, Utterance
+from icefall_stable.data.records import USE_ALIGN, Problem, Utterance
 from icefall_stable.features.fbank import FRAME_SHIFT, compute_fbank
 
 MAX_SECONDS = 600.0
@@ -102,7 +102,7 @@ def _read_samples(found: Examination, path: str) -> np.ndarray:
     except (AudioError, OSError) as error:
         raise _Unusable("unreadable", str(error)) from error
     if seconds > MAX_SECONDS:
-        raise _Unusable("too-long", f"{path} lasts over {MAX_SECONDS:g} s; give start and end times for its sentences")
+        raise _Unusable("too-long", f"{path} lasts over {MAX_SECONDS:g} s; {USE_ALIGN}")
     if cut_short:
         raise _Unusable("truncated", f"{path} is cut short after {seconds:.2f} s; copy it again")
     _check_duration(found, path, seconds)
@@ -123,6 +123,8 @@ def _check_duration(found: Examination, path: str, seconds: float) -> None:
         detail = f"it is listed with {utterance.stated_duration:.2f} s, but {path} lasts {seconds:.2f} s"
         if seconds < utterance.stated_duration:
             raise _Unusable("wrong-duration", detail)
+        if seconds > 2 * utterance.stated_duration + 1:
+            raise _Unusable("wrong-duration", f"{detail}; if it is a part of the file, give its start")
         found.note("wrong-duration", f"{detail}; the whole file is used")
 
 
@@ -150,4 +152,4 @@ def _check_lengths(found: Examination) -> None:
     elif not SLOW_RATE <= rate <= FAST_RATE:
         found.note("speaking-rate", detail)
     if seconds > LONG_SECONDS:
-        found.note("long", f"it lasts {seconds:.0f} s, and memory grows with the square of that; cut it into sentences")
+        found.note("long", f"it lasts {seconds:.0f} s, and memory grows with the square of that; {USE_ALIGN}")

@@ -1,6 +1,5 @@
 """The stages of preparation. Each reads what the one before left on the disk, so a run can start at any of them."""
 
-import fcntl
 import json
 import logging
 from collections import Counter, defaultdict
@@ -13,8 +12,10 @@ from icefall_stable.console import format_table, track
 from icefall_stable.data.cuts import ARCHIVE_PREFIX
 from icefall_stable.data.manifest import read_jsonl, write_jsonl
 from icefall_stable.data.preparation.config import SPEEDS, PrepareConfig, count_workers
+from icefall_stable.data.preparation.history import CorpusMatch, SplitHistory, earlier_cuts
 from icefall_stable.data.preparation.listing import list_utterances
-from icefall_stable.data.preparation.noise import read_noise
+from icefall_stable.data.preparation.lock import lock_for_preparing
+from icefall_stable.data.preparation.noise import SHORTEST_OWN_NOISE, read_noise
 from icefall_stable.data.preparation.report import REPORT_NAME, write_report
 from icefall_stable.data.preparation.shards import Entry, make_shards, read_entries
 from icefall_stable.data.preparation.splits import HoldOut, Overlaps
@@ -41,6 +42,7 @@ _PARTIAL_FILE_PATTERNS = (
     ),
     *(f"{{}}*{name}" for name in (DESCRIPTION_NAME, REPORT_NAME)),
 )
+_CHOSEN_BY_FLAGS = ("low-score", "low-confidence", "uncertain-text")  # set aside on request, and so not bad
 
 
 def prepare(corpus: Corpus, config: PrepareConfig) -> None:
@@ -51,7 +53,7 @@ def prepare(corpus: Corpus, config: PrepareConfig) -> None:
         ("list the utterances", preparation.list_utterances),
         ("check the audio and compute features", preparation.compute_features),
         ("make the splits and write the manifests", preparation.write_manifests),
-        ("prepare MUSAN", preparation.prepare_noise if config.musan_dir else None),
+        ("prepare the noise", preparation.prepare_noise if config.musan_dir or config.noise_dir else None),
         ("train the tokenizer", preparation.train_tokenizer),
         ("compare tokens with frames", lambda: report_tokens(config)),
     ]
@@ -71,10 +73,11 @@ class _Preparation:
         self.features_dir = self.manifest_dir / "feats"
         self.listing = config.data_dir / "stages" / "utterances.jsonl.gz"
         self.shard_list = config.data_dir / "stages" / "shards.json"
+        self.history = config.data_dir / "stages" / "splits.npz"
 
     @contextmanager
     def lock_folder(self) -> Iterator[None]:
-        """Refuse a folder that holds another corpus or is being prepared, and clear up after a run that was killed."""
+        """Refuse a folder that holds another corpus or is busy, and clear up after a preparation that was killed."""
         folder = self.config.data_dir
         description = read_description(folder)
         if description.get("corpus", self.corpus.name) != self.corpus.name:
@@ -85,35 +88,40 @@ class _Preparation:
                 "or choose another --data-dir."
             )
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / ".prepare.lock").open("w") as lock:
-            try:
-                # Unlike flock, this kind of lock is not inherited by workers that outlive a killed run.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise UserError(f"Another preparation is writing to {folder}. Wait for it to end.") from None
-            except OSError as error:
-                logger.warning("%s cannot be locked (%s). Run only one preparation in it.", folder, error.strerror)
+        with lock_for_preparing(folder, replaces_manifests=self.config.stage <= 4 and self.config.stop_stage >= 3):
             for pattern in _PARTIAL_FILE_PATTERNS:
                 for partial in folder.glob(pattern.format(PARTIAL_PREFIX)):
                     partial.unlink(missing_ok=True)
             yield
 
     def list_utterances(self) -> None:
-        count = punctuated = 0
+        language, count, punctuated = self.corpus.language, 0, 0
+        # A recipe's corpus is known by its name, and may have quite other parts the next time.
+        compares = self.corpus.name == "corpus" and not self.config.replace
+        match = CorpusMatch(cut for _, cut in (earlier_cuts(self.manifest_dir) if compares else ()))
+        records = list_utterances(self.corpus.read(), language, self.config.uncertain_text == "drop")
         with write_jsonl(self.listing) as write:
-            write({"language": self.corpus.language})
-            for record in track(list_utterances(self.corpus.read(), self.corpus.language), "Listing utterances"):
+            write({"language": language})
+            for record in track(records, "Listing utterances"):
                 write(vars(record))
                 count += isinstance(record, Utterance) or record.unusable
-                punctuated += isinstance(record, Utterance) and record.text.endswith((".", "?", "!"))
+                if isinstance(record, Utterance):
+                    match.add(record)
+                    punctuated += record.text.endswith((".", "?", "!", "。"))
             if not count:
                 raise UserError("The corpus has no utterances. Check that the path names the right file or folder.")
+            if match.is_another_corpus:
+                raise UserError(
+                    f"{self.config.data_dir} was prepared from another source: only {match.shared} of these "
+                    f"{match.listed} utterances are among its {match.earlier}. Choose another --data-dir, or add "
+                    "--replace true to replace its corpus and its tokenizer."
+                )
             self.shard_list.unlink(missing_ok=True)
-        logger.info("Found %d utterances.", count)
-        if 2 * punctuated > count:
-            logger.warning(
-                "The texts are punctuated, and the model must learn that too. --language en or de removes it."
-            )
+        logger.info("Found %d utterances%s.", count, f"; the folder had {match.earlier}" * (match.earlier > 0))
+        if (earlier := read_description(self.config.data_dir).get("language", language)) != language:
+            logger.warning("The texts were normalised as --language %s, and now are as %s.", earlier, language)
+        if 2 * punctuated > count and language == "none":
+            logger.warning("The texts are punctuated, and the model must learn that too. --language removes it.")
 
     def compute_features(self) -> None:
         total = sum(1 for _ in self._read_listing("audio"))
@@ -125,7 +133,8 @@ class _Preparation:
     def write_manifests(self) -> None:
         names = json.loads(_stage_output(self.shard_list, stage=2).read_bytes())
         problems = [Problem(**fields) for fields in self._read_listing("kind")]
-        hold_out = HoldOut(self._usable_entries(names, problems), self.config.held_out_share)
+        history = SplitHistory() if self.config.replace else SplitHistory.load(self.history, self.manifest_dir)
+        hold_out = HoldOut(self._usable_entries(names, problems), self.config.held_out_share, history)
         overlaps = Overlaps(not self.corpus.has_few_sentences, not hold_out.shares_speakers)
         sizes: dict[str, Counter[str]] = defaultdict(Counter)
         earlier = read_description(self.config.data_dir).get("splits", {})
@@ -144,17 +153,28 @@ class _Preparation:
                     writers[split](cut)
                 overlaps.add(entry, split)
                 sizes[split].update(utterances=1, cuts=len(cuts), seconds=entry["seconds"])
+                if entry.get("model_labelled"):
+                    sizes[split]["model_labelled"] += 1
+                if (role := split_role(split) or "train") != "train" and history.role_of(entry) == "train":
+                    detail = (
+                        f"the source puts it in {split}, but it was training data when the folder was last prepared"
+                    )
+                    problems.append(Problem(entry["id"], "leakage", detail, unusable=False))
+                history.add(entry, role)
+            history.save(self.history)
         for split in earlier.keys() - sizes.keys():
             self._manifest(split).unlink(missing_ok=True)
         write_report(self.config.data_dir / REPORT_NAME, [*problems, *overlaps.problems()])
         self._update_description(complete=True, splits=sizes, **next(self._read_listing("language")))
         rows = [(split, n["utterances"], f"{n['seconds'] / 3600:.2f}", n["cuts"]) for split, n in sorted(sizes.items())]
         logger.info("Splits:\n\n%s\n", format_table(["Split", "Utterances", "Hours", "Cuts with speed copies"], rows))
+        if by_model := sum(size["model_labelled"] for size in sizes.values()):
+            logger.info("%d training utterances are model-labelled. None of them is in dev or test.", by_model)
         self._remove_unused_features(self.features_dir, names)
 
     def prepare_noise(self) -> None:
-        assert self.config.musan_dir is not None
-        records = list(read_noise(self.config.musan_dir))
+        musan, own = self.config.musan_dir, self.config.noise_dir
+        records = [*(read_noise(musan) if musan else ()), *(read_noise(own, SHORTEST_OWN_NOISE) if own else ())]
         windows = [record for record in records if isinstance(record, Utterance)]
         problems = [record for record in records if isinstance(record, Problem)]
         folder = self.manifest_dir / "musan_feats"
@@ -168,7 +188,7 @@ class _Preparation:
                     count += 1
             write_report(self.config.data_dir / f"musan-{REPORT_NAME}", problems)
             if not count:
-                raise UserError(f"{self.config.musan_dir} has no usable audio over 5 s long. Check --musan-dir.")
+                raise UserError(f"{own or musan} has no usable audio{'' if own else ' over 5 s long'}. Check the path.")
         logger.info("Wrote %d noise cuts.", count)
         self._remove_unused_features(folder, names)
 
@@ -190,7 +210,9 @@ class _Preparation:
                 yield entry
         if trimmed:
             logger.info("%d segment(s) ended just past their recordings and are trimmed.", trimmed)
-        bad = [problem for problem in problems if problem.unusable]
+        bad = [
+            problem for problem in problems if problem.unusable and not (usable and problem.kind in _CHOSEN_BY_FLAGS)
+        ]
         if len(bad) > usable:
             write_report(report := self.config.data_dir / REPORT_NAME, problems)
             commonest = Counter(problem.kind for problem in bad).most_common(1)[0][0]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from icefall_stable.data.manifest import write_jsonl
-from icefall_stable.data.records import Problem, summarize_problems
+from icefall_stable.data.records import USE_ALIGN, Problem, summarize_problems
 
 logger = logging.getLogger(__name__)
 
@@ -21,3 +21,7 @@ def write_report(path: Path, problems: Sequence[Problem]) -> None:
     if problems:
         level = logging.WARNING if any(problem.unusable for problem in problems) else logging.INFO
         logger.log(level, "%s lists %d problem(s):\n\n%s\n", path, len(problems), summarize_problems(problems))
+    if any(USE_ALIGN in problem.detail for problem in problems):
+        logger.warning("Some recordings are too long to train on as they are. %s.", USE_ALIGN)
+    if any(problem.kind == "uncertain-text" and not problem.unusable for problem in problems):
+        logger.warning("The spoken form of some texts is a guess. Correct them, or add --uncertain-text drop.")

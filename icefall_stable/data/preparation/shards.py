@@ -33,8 +33,8 @@ from icefall_stable.files import atomic_path
 
 logger = logging.getLogger(__name__)
 
-# What is known about one utterance: id, text, speaker, split, seconds, digest, trimmed, problems, and its cuts (the
-# original first; none if it is unusable).
+# What is known about one utterance: id, text, speaker, split, model_labelled, seconds, digest, trimmed, problems, and
+# its cuts (the original first; none if it is unusable).
 Entry = dict[str, Any]
 
 _MEAN_SHARD_SIZE, _MAX_SHARD_SIZE = 128, 256
@@ -91,7 +91,7 @@ def describe(found: Examination) -> Entry:
     """The entry of an utterance, still without cuts."""
     utterance = found.utterance
     return {
-        **{key: getattr(utterance, key) for key in ("id", "text", "speaker", "split")},
+        **{key: getattr(utterance, key) for key in ("id", "text", "speaker", "split", "model_labelled")},
         **{key: getattr(found, key) for key in ("seconds", "digest", "trimmed")},
         "problems": [dataclasses.asdict(problem) for problem in found.problems],
         "cuts": [],
@@ -99,7 +99,7 @@ def describe(found: Examination) -> Entry:
 
 
 def _make_shard(folder: Path, speeds: tuple[float, ...], utterances: list[Utterance]) -> tuple[str, int, bool]:
-    inputs = [(dataclasses.astuple(utterance), _file_state(utterance.audio)) for utterance in utterances]
+    inputs = [(_contents(utterance), _file_state(utterance.audio)) for utterance in utterances]
     name = f"{ARCHIVE_PREFIX}{fingerprint(FORMAT_VERSION, speeds, inputs):016x}"
     if _read_intact_shard(folder, name) is not None:
         return name, len(utterances), True
@@ -109,6 +109,12 @@ def _make_shard(folder: Path, speeds: tuple[float, ...], utterances: list[Uttera
     with write_jsonl(folder / f"{name}.json.gz") as write:
         write({"state": _file_state(archive_path), "crc32": _crc32(archive_path), "entries": entries})
     return name, len(utterances), False
+
+
+def _contents(utterance: Utterance) -> tuple[Any, ...]:
+    """What a shard's name depends on. The mark counts only where it is set, so that earlier shards keep their names."""
+    *contents, model_labelled, _score, _confidence = dataclasses.astuple(utterance)
+    return (*contents, True) if model_labelled else tuple(contents)
 
 
 def _read_intact_shard(folder: Path, name: str) -> dict[str, Any] | None:
@@ -155,18 +161,20 @@ def _cut(found: Examination, speed: float, seconds: float, features: np.ndarray,
     """A lhotse MonoCut."""
     utterance = found.utterance
     suffix = "" if speed == 1 else f"_sp{speed}"
-    cut_id, channel = utterance.id + suffix, utterance.channel or 0
+    cut_id, channel = utterance.id + suffix, int(np.min(utterance.channel or 0))
     span = {"start": round(utterance.start / speed, 6), "duration": seconds}
     key, checksum = store_features(archive, features)
     supervision = {"id": cut_id, "recording_id": cut_id, "start": 0.0, "duration": seconds, "channel": channel}
     supervision |= {"text": utterance.text} | ({"speaker": utterance.speaker} if utterance.speaker else {})
+    supervision |= {"custom": {"labelled_by": "model"}} if utterance.model_labelled else {}
     stored = {"type": "kaldi-fbank", "num_frames": len(features), "num_features": FEATURE_DIM, **span}
     stored |= {"frame_shift": FRAME_SHIFT, "sampling_rate": SAMPLE_RATE, "channels": channel}
     stored |= {"storage_type": "lilcom_chunky", "storage_path": "", "storage_key": key}
     cut = {"id": cut_id, **span, "channel": channel, "supervisions": [supervision], "features": stored}
     if utterance.audio is not None:
         cut["recording"] = _recording(found, cut_id, speed, span["start"] + seconds)
-    mixed = {"mix_channels": True} if utterance.channel is None and found.file_channels > 1 else {}
+    is_mixed = found.file_channels > 1 and not isinstance(utterance.channel, int)
+    mixed = {"mix_channels": utterance.channel or True} if is_mixed else {}
     return cut | {"custom": {"features_checksum": checksum, **mixed}, "type": "MonoCut"}
 
 

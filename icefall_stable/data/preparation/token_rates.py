@@ -3,6 +3,7 @@
 An utterance with T < S cannot be said at one token per frame, which the usual searches and k2's pruning assume.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from icefall_stable.console import format_table
 from icefall_stable.data.audio import SAMPLE_RATE
 from icefall_stable.data.preparation.config import TokenConfig
-from icefall_stable.data.preparation.vocabulary import train_tokenizer
+from icefall_stable.data.preparation.vocabulary import BYTE_TOKENS, train_tokenizer
 from icefall_stable.data.records import Problem
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
@@ -25,6 +26,7 @@ COMPARED_VOCAB_SIZES = (100, 250, 500, 1000)
 TOLERATED_SHARE = 0.001  # of utterances with T < S
 TOLERATED_RATE = 0.8  # tokens per frame at the 99th percentile; speech is uneven, so 1 is already too many
 
+_FEW_CUTS, _FEW_CUTS_SHARE = 9, 0.02  # nine are three utterances with their speed copies
 _ALPHABETS = {"en": "ABCDEFGHIJKLMNOPQRSTUVWXYZ' ", "de": "abcdefghijklmnopqrstuvwxyzäöüß' "}
 
 
@@ -73,6 +75,15 @@ def token_problems(
     return problems
 
 
+def without_outliers(cuts: Sequence[tuple[str, float]]) -> list[tuple[str, float]]:
+    """Without the few that have far more text per second than the rest. Wrong labels must not choose the model."""
+    speeds = np.array([len(text) / seconds for text, seconds in cuts])
+    low, median, high = np.percentile(speeds, [25, 50, 75])
+    is_usual = speeds <= max(high + 3 * (high - low), 1.5 * median)  # Tukey's outer fence
+    are_few = np.sum(~is_usual) <= max(_FEW_CUTS, _FEW_CUTS_SHARE * len(cuts)) and median > 0
+    return list(itertools.compress(cuts, is_usual) if are_few else cuts)
+
+
 def measure_rates(cuts: Sequence[tuple[str, float]], tokens: TokenConfig, tokenizer: Tokenizer) -> list[TokenRate]:
     """The rates of (text, seconds) pairs, for each subsampling factor."""
     counts = np.array([len(tokenizer.encode(text)) for text, _ in cuts])
@@ -94,6 +105,8 @@ def measure_alternatives(cuts: Sequence[tuple[str, float]], chosen: TokenConfig)
             tokenizer = train_tokenizer(texts, tokens.token_type, tokens.vocab_size)
         except UserError:  # the script has more characters than this vocabulary has room for
             continue
+        if tokens.token_type == "unigram" and tokenizer.vocab_size > tokens.vocab_size + BYTE_TOKENS:
+            continue  # the same for a large alphabet, which has got its characters again
         yield from measure_rates(cuts, tokens, tokenizer)
         if tokens.token_type == "unigram" and tokenizer.vocab_size < tokens.vocab_size:
             return

@@ -1,5 +1,6 @@
 """The stages that make a tokenizer from the manifests and report on it."""
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from icefall_stable.data.preparation import token_rates
 from icefall_stable.data.preparation.config import PrepareConfig
 from icefall_stable.data.preparation.listing import fingerprint
 from icefall_stable.data.preparation.report import REPORT_NAME, write_report
-from icefall_stable.data.preparation.vocabulary import even_sample, train_tokenizer
+from icefall_stable.data.preparation.vocabulary import BYTE_TOKENS, characters_to_spell, even_sample, train_tokenizer
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.records import Problem
 from icefall_stable.data.tokenizer import Tokenizer
@@ -36,20 +37,29 @@ def make_tokenizer(config: PrepareConfig) -> Path:
         cuts = (cut for split in data.train_splits for cut in _read_split(data, split))
         return (cut_text(cut) for cut in cuts if not SPEED_COPY.search(cut["id"]))
 
-    inputs = sum(map(fingerprint, texts()))
+    held_out = (cut for split in (*data.dev_splits, *data.test_splits) for cut in _read_split(data, split))
+    must_spell = characters_to_spell(map(cut_text, held_out), data.language)
+    inputs = sum(map(fingerprint, itertools.chain(texts(), must_spell)))
     if model.is_file() and stamp.is_file() and stamp.read_bytes() == b"%d" % fingerprint(inputs, model.read_bytes()):
         logger.info("%s is up to date.", model)
         tokenizer = Tokenizer.from_file(model)
     else:
-        tokenizer = train_tokenizer(texts(), tokens.token_type, tokens.vocab_size)
+        tokenizer = train_tokenizer(texts(), tokens.token_type, tokens.vocab_size, must_spell)
+        if model.is_file() and model.read_bytes() != tokenizer.to_bytes():
+            logger.warning("%s is replaced. Models that were trained with the old one keep their own copy.", model)
         with atomic_path(model) as partial:
             partial.write_bytes(tokenizer.to_bytes())
         write_text(stamp, str(fingerprint(inputs, tokenizer.to_bytes())))
         logger.info("Wrote %s with %d tokens.", model, tokenizer.vocab_size)
     write_text(model.with_name("tokens.txt"), tokenizer.tokens_txt())
-    if tokens.token_type in ("unigram", "bpe") and tokenizer.vocab_size < tokens.vocab_size:
+    size = tokenizer.vocab_size - sum(map(tokenizer.is_byte, range(tokenizer.vocab_size)))
+    if size < tokenizer.vocab_size:
+        logger.info("%d of its tokens are bytes, which spell the characters that training lacks.", BYTE_TOKENS)
+    if tokens.token_type in ("unigram", "bpe") and size > tokens.vocab_size:
+        logger.info("The alphabet is larger than --vocab-size %d, so each character is a token.", tokens.vocab_size)
+    elif tokens.token_type in ("unigram", "bpe") and size < tokens.vocab_size:
         notice = "--vocab-size %d is more than these texts allow. The largest size that works is %d, and it is used."
-        logger.warning(notice, tokens.vocab_size, tokenizer.vocab_size)
+        logger.warning(notice, tokens.vocab_size, size)
     return model
 
 
@@ -75,7 +85,8 @@ def report_tokens(config: PrepareConfig) -> None:
                 if split in data.train_splits:
                     yield text, seconds
 
-    sample = even_sample(training_cuts(), _CUTS_MEASURED)
+    measured = even_sample(training_cuts(), _CUTS_MEASURED)
+    sample = token_rates.without_outliers(measured)
     rates = token_rates.measure_rates(sample, config.tokens, tokenizer)
     if config.compare_vocab_sizes or not rates[0].comfortable:
         rates += token_rates.measure_alternatives(sample, config.tokens)
@@ -86,6 +97,10 @@ def report_tokens(config: PrepareConfig) -> None:
         f"Tokens S against encoder frames T in {len(sample)} training cuts:\n\n{token_rates.rates_table(rates)}\n\n"
         f"{token_rates.recommend(rates, config.tokens)}\nUnknown-token rate: {shares}."
     )
+    if outliers := len(measured) - len(sample):
+        report += (
+            f"\nNot counted: {outliers} cuts with far more text for their length than the rest. Check their texts."
+        )
     write_text(folder / "token-rates.md", report + "\n")
     logger.info("%s", report)
     write_report(folder / REPORT_NAME, problems)

@@ -1,13 +1,26 @@
-"""A lhotse cut manifest as a source. Each supervision becomes an utterance."""
+"""A lhotse cut manifest as a source. Each supervision becomes an utterance, and so does a whole MixedCut."""
 
+import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from icefall_stable.data.cuts import Cut, audio_source, describe_failure, require_plain_cut, speed_factor
+import soundfile
+
+from icefall_stable.constants import SAMPLE_RATE
+from icefall_stable.data.cuts import audio_source, cut_text, describe_failure, is_plain, load_audio, speed_factor
 from icefall_stable.data.manifest import SPEED_COPY
 from icefall_stable.data.records import Problem, Record, Utterance
 from icefall_stable.data.sources.json_lines import read_objects
+from icefall_stable.data.supervisions import (
+    Cut,
+    Supervision,
+    audible_tracks,
+    channels_of,
+    spoken_supervisions,
+    without_neighbours,
+)
+from icefall_stable.files import atomic_path
 
 logger = logging.getLogger(__name__)
 
@@ -16,9 +29,12 @@ def is_cut(value: object) -> bool:
     return isinstance(value, dict) and ("supervisions" in value or str(value.get("type")).endswith("Cut"))
 
 
-def read_cuts(path: Path, split: str | None, as_stored: bool) -> Iterator[Record]:
-    """With `as_stored`, as training would see them: with their stored features and their speed-perturbed copies."""
-    copies = 0
+def read_cuts(path: Path, split: str | None, as_stored: bool, audio_dir: Path | None = None) -> Iterator[Record]:
+    """With `as_stored`, as training would see them: with their stored features and their speed-perturbed copies.
+
+    `audio_dir` gets the sound of the cuts that lhotse has to compute.
+    """
+    reader, copies = _CutReader(path.parent.absolute(), split, as_stored, None if as_stored else audio_dir), 0
     for place, cut in read_objects(path):
         if isinstance(cut, Problem):
             yield cut
@@ -26,50 +42,84 @@ def read_cuts(path: Path, split: str | None, as_stored: bool) -> Iterator[Record
             copies += 1
         else:
             try:
-                yield from list(_utterances(cut, path.parent.absolute(), split, as_stored))
+                yield from list(reader.records(cut))
             except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
                 yield Problem(str(cut.get("id", place)), "bad-record", f"{place}: {describe_failure(error)}")
     if copies:
         logger.info("%d speed-perturbed cuts in %s are left out; --perturb-speed makes them anew.", copies, path)
 
 
-def _utterances(cut: Cut, folder: Path, split: str | None, as_stored: bool) -> Iterator[Record]:
-    require_plain_cut(cut)
-    audio, channel = _plain_audio(cut, folder)
-    supervisions = cut.get("supervisions") or []
-    if not supervisions:
-        yield Problem(str(cut["id"]), "no-text", "the cut has no supervision")
-    for supervision in supervisions:
-        name = str(cut["id"] if len(supervisions) == 1 else supervision["id"])
-        start, duration = float(cut["start"]) + float(supervision["start"]), float(supervision["duration"])
-        if not isinstance(supervision.get("text"), str):
-            yield Problem(name, "no-text", "its supervision has no text")
-        elif not (0 <= start < 1e7 and 0 < duration < 1e7):
-            yield Problem(name, "wrong-duration", f"it starts at {start} s and lasts {duration} s")
+class _CutReader:
+    def __init__(self, folder: Path, split: str | None, as_stored: bool, audio_dir: Path | None) -> None:
+        self._folder, self._split, self._as_stored, self._audio_dir = folder, split, as_stored, audio_dir
+        self._seen: dict[int, bool] = {}  # for each supervision, whether it was the only one of its cut
+
+    def records(self, cut: Cut) -> Iterator[Record]:
+        if not any(track.get("supervisions") for _, track in audible_tracks(cut)):
+            yield Problem(str(cut["id"]), "no-text", "the cut has no supervision")
+        elif "tracks" in cut:
+            yield self._utterance(cut)
         else:
-            stored = {"features": cut.get("features"), "custom": cut.get("custom"), "manifest_dir": str(folder)}
-            stored |= {"start": start, "duration": duration}
-            yield Utterance(
-                name,
-                audio,
-                supervision["text"],
-                speaker=str(supervision.get("speaker") or "") or None,
-                split=split,
-                start=start,
-                duration=duration,
-                channel=channel,
-                stored_cut=stored if cut.get("features") and (as_stored or audio is None) else None,
-            )
+            supervisions = without_neighbours(cut)
+            for supervision in supervisions:
+                name = str(cut["id"] if len(supervisions) == 1 else supervision["id"])
+                part = _part(cut, supervision, name)
+                if not isinstance(supervision.get("text"), str):
+                    yield Problem(name, "no-text", "its supervision has no text")
+                elif not (0 <= part["start"] < 1e7 and 0 < part["duration"] < 1e7):
+                    yield Problem(name, "wrong-duration", f"it starts at {part['start']} s for {part['duration']} s")
+                elif not self._is_repeat(cut, part):
+                    yield self._utterance(part)
+
+    def _is_repeat(self, cut: Cut, part: Cut) -> bool:
+        """Windows and trimmed cuts share supervisions. Whole cuts that repeat are the user's to hear about."""
+        supervision, recording = part["supervisions"][0], cut.get("recording") or {}
+        key = hash((supervision.get("id"), supervision["text"], round(part["start"], 2), recording.get("id")))
+        alone = len(cut["supervisions"]) == 1 and part["duration"] <= cut["duration"] and part["start"] >= cut["start"]
+        earlier, self._seen[key] = self._seen.get(key), alone
+        return earlier is not None and not (earlier and alone)
+
+    def _utterance(self, cut: Cut) -> Record:
+        supervisions = spoken_supervisions(cut)
+        speakers = {str(one.get("speaker") or "") for one in supervisions}
+        by_model = any((one.get("custom") or {}).get("labelled_by") == "model" for one in supervisions)
+        fields = {"id": str(cut["id"]), "text": cut_text(cut), "split": self._split, "model_labelled": by_model}
+        fields["speaker"] = (speakers.pop() or None) if len(speakers) == 1 else None
+        stored = cut | {"manifest_dir": str(self._folder)}
+        has_features = any(track.get("features") for _, track in audible_tracks(cut))
+        span = {key: cut[key] for key in ("start", "duration") if key in cut}
+        try:
+            if is_plain(cut) and speed_factor(cut) == 1:
+                path, channel = audio_source(cut, self._folder)
+                if path.is_file() or not has_features:
+                    stored_cut = stored if has_features and self._as_stored else None
+                    return Utterance(audio=str(path), channel=channel, stored_cut=stored_cut, **span, **fields)
+            elif self._audio_dir:
+                return Utterance(audio=str(_save_audio(cut, self._folder, self._audio_dir)), **fields)
+        except ValueError:
+            if not has_features:
+                raise
+        return Utterance(audio=None, stored_cut=stored, **fields)
 
 
-def _plain_audio(cut: Cut, folder: Path) -> tuple[str | None, int | None]:
-    """The file that holds the cut's audio as it is, and the channel. Stored features stand in where there is none."""
+def _part(cut: Cut, supervision: Supervision, name: str) -> Cut:
+    """The cut that holds just this supervision, and all of it."""
+    start, duration = float(cut["start"]) + float(supervision["start"]), float(supervision["duration"])
+    part = cut | {"id": name, "start": round(start, 8), "duration": duration}
+    if "channel" in supervision and set(channels_of(supervision)).isdisjoint(channels_of(cut)):
+        if all(channels_of(one) == channels_of(supervision) for one in cut["supervisions"]):
+            raise ValueError(f"it is on channel {cut.get('channel', 0)}, but its text on {supervision['channel']}")
+        part |= {"channel": supervision["channel"], "features": None}
+    return part | {"supervisions": [supervision | {"start": 0.0}]}
+
+
+def _save_audio(cut: Cut, folder: Path, audio_dir: Path) -> Path:
     try:
-        path, channel = audio_source(cut, folder)
-        if speed_factor(cut) != 1:
-            raise ValueError("its speed is changed and it has no stored features; give the original cuts")
-    except ValueError:
-        if cut.get("features"):
-            return None, None
-        raise
-    return (None, None) if cut.get("features") and not path.is_file() else (str(path), channel)
+        samples = load_audio(cut, folder)
+    except Exception as error:  # lhotse fails in too many ways to list
+        raise ValueError(describe_failure(error)) from error
+    path = audio_dir.absolute() / f"{hashlib.sha256(samples.tobytes()).hexdigest()[:24]}.wav"
+    if not path.is_file():
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            soundfile.write(file, samples, SAMPLE_RATE, format="WAV", subtype="FLOAT")
+    return path

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from icefall_stable.data.records import Problem, Record, Utterance, split_role
+from icefall_stable.data.sources.channels import ChannelReader
 from icefall_stable.data.sources.paths import find_audio
 from icefall_stable.errors import UserError
 
@@ -20,15 +21,21 @@ NAMES = {
     "words label utterance",
     "id": "id uttid utteranceid cutid segmentid utt key",
     "speaker": "speaker speakerid spk spkid clientid speakername sprecher sprecherin",
-    "start": "start starttime offset begin begintime beginn anfang",
-    "end": "end endtime stop stoptime ende",
+    "start": "start starttime onset offset begin begintime segmentstart tmin xmin beginn anfang",
+    "end": "end endtime stop stoptime segmentend tmax xmax ende",
     "duration": "duration dur dauer",
     "split": "split subset set partition",
+    "channel": "channel channelid channelselector chan kanal",
+    "labelled_by": "labelledby labeledby",
+    "score": "score",
+    "confidence": "confidence",
 }
 _TIMES = ("start", "end", "duration")
 _UNITS = {"": 1.0, **dict.fromkeys(("s", "sec", "secs", "seconds", "sek", "sekunden"), 1.0)}
 _UNITS |= dict.fromkeys(("ms", "msec", "milliseconds"), 0.001)
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+# What spreadsheets, pandas and NIST's scoring files put where there is no transcript.
+_NOT_TRANSCRIPTS = re.compile(r"#(?:NAME\?|N/A|VALUE!|REF!)|NaN|nan|N/A|(?i:ignore_time_segment_in_scoring)")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")
 _MAX_SECONDS = 1e7
@@ -40,13 +47,16 @@ Columns = dict[str, tuple[Any, float]]
 def match_columns(names: Iterable[tuple[Any, str]], place: str) -> Columns:
     """Which of these (key, name) pairs holds which field."""
     ranked: dict[str, dict[int, list[tuple[Any, float]]]] = {}
-    for key, name in names:
-        if known := _known_names().get(_column_key(name)):
+    keys = [(key, _column_key(name)) for key, name in names]
+    for key, name in keys:
+        if known := _known_names().get(name):
             field, rank, unit = known
+            if name.startswith("offset") and any(other.startswith("onset") for _, other in keys):
+                field = "end"
             ranked.setdefault(field, {}).setdefault(rank, []).append((key, unit))
     best = {field: candidates[min(candidates)] for field, candidates in ranked.items()}
     for field, candidates in best.items():
-        if len(candidates) > 1 and "audio" in best and "text" in best:
+        if len(candidates) > 1 and field not in ("score", "confidence") and "audio" in best and "text" in best:
             raise UserError(f"{place} has two columns for the {field}. Rename or remove one.")
     return {field: candidates[0] for field, candidates in best.items()}
 
@@ -71,6 +81,12 @@ class RowReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._decimal_mark: str | None = None
+        self._channels = ChannelReader()
+
+    def survey_channels(self, rows: Iterable[tuple[Mapping[Any, Any], Columns]]) -> None:
+        """Look at all rows first, to learn how they number their channels."""
+        named = ([row.get(columns.get(field, [None])[0]) for field in ("audio", "channel")] for row, columns in rows)
+        self._channels = ChannelReader((find_audio(self._folder, str(path).strip()), value) for path, value in named)
 
     def record(self, row: Mapping[Any, Any], columns: Columns, place: str) -> Record:
         values = {field: row.get(key) for field, (key, _) in columns.items()}
@@ -81,16 +97,24 @@ class RowReader:
                 raise ValueError("it names no audio file")
             if type(text := values.get("text")) not in (str, int):
                 raise ValueError("it has no text")
+            if _NOT_TRANSCRIPTS.fullmatch(str(text).strip()):
+                raise ValueError(f"it has {text!r} in place of a text")
+            if "end" not in values and _name(values.get("start")).casefold() in _MISSING[1:]:
+                raise ValueError(f"the start {values['start']!r} is not a time; leave it empty for the whole file")
             times = {
                 field: self._seconds(field, values[field], columns[field][1]) for field in _TIMES if field in values
             }
             speaker = _name(values.get("speaker"))
             return Utterance(
                 name,
-                find_audio(self._folder, audio),
+                path := find_audio(self._folder, audio),
                 str(text),
                 speaker=None if speaker.casefold() in _MISSING else speaker,
                 split=split_name(_name(values.get("split"))),
+                channel=self._channels.channel(path, values.get("channel")),
+                model_labelled=_name(values.get("labelled_by")).casefold() == "model",
+                score=_rating(values.get("score")),
+                confidence=_rating(values.get("confidence")),
                 **_span(times),
             )
         except ValueError as error:
@@ -146,6 +170,14 @@ def _name(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return "" if value is None else " ".join(unicodedata.normalize("NFC", str(value)).split())
+
+
+def _rating(value: Any) -> float | None:
+    text = _name(value).replace(",", ".").replace("−", "-")
+    try:
+        return float(text.rstrip("% ")) / (100 if text.endswith("%") else 1) if text else None
+    except ValueError:
+        return math.nan
 
 
 def _span(times: Mapping[str, float | None]) -> dict[str, Any]:

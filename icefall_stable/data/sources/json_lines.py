@@ -20,16 +20,16 @@ MAX_DOCUMENT_CHARACTERS = 200_000_000  # for JSON that is not one object to a li
 _SPACE_AND_BRACKETS = re.compile(r"[\s,\[\]]*")
 
 
-def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any] | Problem]]:
+def read_objects(path: Path, encoding: str | None = None) -> Iterator[tuple[str, dict[str, Any] | Problem]]:
     """Each object with its place. An array, or objects that are spread over lines, are read as well."""
     lines = (
         (f"{path}, line {number}", line)
-        for number, line in enumerate(map(str.strip, read_text_lines(path)), start=1)
+        for number, line in enumerate(map(str.strip, read_text_lines(path, encoding)), start=1)
         if line and not line.startswith(("#", "//", "```"))
     )
     first = next(lines, None)
     if first and (first[1] == "{" or first[1].startswith("[")):
-        yield from _read_document(path)
+        yield from _read_document(path, encoding)
         return
     for place, line in itertools.chain([first] if first else [], lines):
         try:
@@ -40,9 +40,9 @@ def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any] | Problem]]:
             yield place, _object(value, place)
 
 
-def _read_document(path: Path) -> Iterator[tuple[str, dict[str, Any] | Problem]]:
+def _read_document(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any] | Problem]]:
     text = io.StringIO()
-    for line in read_text_lines(path):
+    for line in read_text_lines(path, encoding):
         if text.write(line) and text.tell() > MAX_DOCUMENT_CHARACTERS:
             raise UserError(f"{path} is too large to read as one JSON document. Write one object on each line.")
     document, decoder, position, line_number = text.getvalue(), json.JSONDecoder(strict=False), 0, 1
@@ -61,12 +61,12 @@ def _object(value: Any, place: str) -> dict[str, Any] | Problem:
     return value if isinstance(value, dict) else Problem(place, "bad-record", f"{place} is not a JSON object")
 
 
-def read_json_lines(path: Path) -> Iterator[Record]:
+def read_json_lines(path: Path, encoding: str | None = None) -> Iterator[Record]:
     @functools.lru_cache(maxsize=64)
     def columns_of(keys: tuple[str, ...]) -> Columns:
         return match_columns(zip(keys, keys, strict=True), str(path))
 
-    objects = read_objects(path)
+    objects = read_objects(path, encoding)
     head = list(itertools.islice(objects, NAMES_TRIED))
     rows = [(row, columns_of(tuple(row))) for _, row in head if isinstance(row, dict)]
     if rows and not any("audio" in columns and "text" in columns for _, columns in rows):
@@ -76,5 +76,8 @@ def read_json_lines(path: Path) -> Iterator[Record]:
         )
     names = [str(row[columns["audio"][0]]) for row, columns in rows if "audio" in columns]
     reader = RowReader(choose_audio_folder(path.parent, names))
+    if any("channel" in columns for _, columns in rows):
+        head += objects
+        reader.survey_channels((row, columns_of(tuple(row))) for _, row in head if isinstance(row, dict))
     for place, row in itertools.chain(head, objects):
         yield row if isinstance(row, Problem) else reader.record(row, columns_of(tuple(row)), place)

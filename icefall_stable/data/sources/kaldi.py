@@ -1,13 +1,16 @@
-"""A Kaldi data folder: wav.scp and text, and perhaps segments, utt2spk and utt2dur."""
+"""A Kaldi data folder: wav.scp and text, and perhaps segments, utt2spk, utt2dur and reco2file_and_channel."""
 
 import functools
 import hashlib
 import itertools
+import logging
+import os
 import re
 import subprocess
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from icefall_stable.console import track
 from icefall_stable.data.records import Problem, Record
@@ -18,21 +21,26 @@ from icefall_stable.data.workers import parallel_map, usable_cores
 from icefall_stable.errors import UserError
 from icefall_stable.files import atomic_path
 
+logger = logging.getLogger(__name__)
 
-def read_kaldi(folder: Path, split: str | None, command_output_dir: Path | None) -> Iterator[Record]:
+_SHELL_WORD = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s|;<>&]+)""")
+
+
+def read_kaldi(
+    folder: Path, split: str | None, command_output_dir: Path | None, encoding: str | None = None
+) -> Iterator[Record]:
     """Commands in wav.scp are run only if there is a folder for their output."""
     repeats: list[Problem] = []
-    recordings = _mapping(folder / "wav.scp", repeats)
-    segments, speakers, durations = (
-        _mapping(folder / name, repeats) if (folder / name).is_file() else {}
-        for name in ("segments", "utt2spk", "utt2dur")
+    recordings = _mapping(folder / "wav.scp", repeats, encoding)
+    segments, speakers, durations, sides = (
+        _mapping(folder / name, repeats, encoding) if (folder / name).is_file() else {}
+        for name in ("segments", "utt2spk", "utt2dur", "reco2file_and_channel")
     )
     failures = _replace_commands(recordings, folder, command_output_dir)
-    # Kaldi's own scripts run two folders up, in the recipe.
-    others = [*list(folder.absolute().parents)[:2], Path.cwd()]
+    channels, others = _channels(sides), _working_folders(folder)
     reader = RowReader(choose_audio_folder(folder, list(itertools.islice(recordings.values(), NAMES_TRIED)), others))
     without_text = dict.fromkeys(segments or recordings)
-    for place, name, text in _entries(folder / "text"):
+    for place, name, text in _entries(folder / "text", encoding):
         without_text.pop(name, None)
         recording, *times = segments.get(name, "").split() or [name]
         if recording in failures:
@@ -42,9 +50,10 @@ def read_kaldi(folder: Path, split: str | None, command_output_dir: Path | None)
         elif recording not in recordings:
             yield Problem(name, "bad-record", f"{place}: wav.scp has no recording {recording}")
         else:
-            row = {"id": name, "audio": recordings[recording], "text": text, "split": split}
+            row: dict[str, Any] = {"id": name, "audio": recordings[recording], "text": text, "split": split}
             # Kaldi names each utterance as its own speaker where the speakers are not known.
             row["speaker"] = None if speakers.get(name) == name else speakers.get(name)
+            row["channel"] = times[2] if len(times) > 2 else channels.get(recording)
             if times:
                 # An end of -1 is the end of the recording.
                 row |= (
@@ -59,16 +68,30 @@ def read_kaldi(folder: Path, split: str | None, command_output_dir: Path | None)
     yield from repeats
 
 
-def _entries(path: Path) -> Iterator[tuple[str, str, str]]:
+def _working_folders(folder: Path) -> list[Path]:
+    """Where relative paths may start, the likeliest first. Kaldi's scripts run in the recipe, which holds data/."""
+    above = list(folder.resolve().parents)
+    recipes = [parent.parent for parent in above[:3] if parent.name == "data"]
+    return [*recipes[:1], folder.absolute(), *above[1::-1], Path.cwd()]
+
+
+def _channels(sides: dict[str, str]) -> dict[str, str | int]:
+    """Each recording's channel. NIST's convention is A and B, or 1 and 2."""
+    names = {recording: line.split()[1] for recording, line in sides.items() if len(line.split()) == 2}
+    first = "0" not in names.values()
+    return {recording: int(name) - first if name.isdecimal() else name for recording, name in names.items()}
+
+
+def _entries(path: Path, encoding: str | None) -> Iterator[tuple[str, str, str]]:
     """Each line's place, its key and the rest."""
-    for number, line in enumerate(read_text_lines(path), start=1):
+    for number, line in enumerate(read_text_lines(path, encoding), start=1):
         if fields := line.split(maxsplit=1):
             yield f"{path}, line {number}", unicodedata.normalize("NFC", fields[0]), "".join(fields[1:]).strip()
 
 
-def _mapping(path: Path, repeats: list[Problem]) -> dict[str, str]:
+def _mapping(path: Path, repeats: list[Problem], encoding: str | None) -> dict[str, str]:
     mapping: dict[str, str] = {}
-    for place, key, value in _entries(path):
+    for place, key, value in _entries(path, encoding):
         if mapping.setdefault(key, value) != value:
             repeats.append(Problem(key, "duplicate-id", f"{place} repeats the key; the first is used", unusable=False))
     return mapping
@@ -86,7 +109,10 @@ def _replace_commands(recordings: dict[str, str], folder: Path, output_dir: Path
             "Commands from a manifest are not run. If you trust them, add --allow-commands true."
         )
     failures = {}
-    run = functools.partial(_run_command, folder.absolute(), output_dir.absolute())
+    samples = list(itertools.islice(commands.values(), NAMES_TRIED))
+    start = max(_working_folders(folder), key=lambda place: sum(len(_input_files(one, place)) for one in samples))
+    logger.info("The commands of %s run in %s.", folder / "wav.scp", start)
+    run = functools.partial(_run_command, start, output_dir.absolute())
     results = track(parallel_map(run, commands.values(), usable_cores()), "Running wav.scp", len(commands))
     for name, (path, failure) in zip(commands, results, strict=True):
         recordings[name] = str(path)
@@ -95,8 +121,15 @@ def _replace_commands(recordings: dict[str, str], folder: Path, output_dir: Path
     return failures
 
 
+def _input_files(command: str, folder: Path) -> list[tuple[int, float]]:
+    """The size and time of each file that the command names."""
+    paths = (folder / "".join(word) for word in _SHELL_WORD.findall(command))
+    return [(path.stat().st_size, path.stat().st_mtime) for path in filter(os.path.isfile, paths)]
+
+
 def _run_command(folder: Path, output_dir: Path, command: str) -> tuple[Path, str | None]:
-    path = output_dir / (hashlib.sha256(ascii((str(folder), command)).encode()).hexdigest()[:24] + ".wav")
+    inputs = str(folder), command, _input_files(command, folder)
+    path = output_dir / (hashlib.sha256(ascii(inputs).encode()).hexdigest()[:24] + ".wav")
     try:
         if not path.is_file():
             with atomic_path(path) as partial, partial.open("wb") as output:

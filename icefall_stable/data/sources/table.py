@@ -29,15 +29,17 @@ _HEADER_REMEDY = "Add a header row with the columns audio and text, separated by
 Line = tuple[int, str]
 
 
-def read_table(path: Path, audio_folder: Path | None = None) -> Iterator[Record]:
-    lines = enumerate(read_text_lines(path), start=1)
+def read_table(path: Path, audio_folder: Path | None = None, encoding: str | None = None) -> Iterator[Record]:
+    lines = enumerate(read_text_lines(path, encoding), start=1)
     head = list(itertools.islice((line for line in lines if line[1].strip()), 1))
     head += itertools.islice(lines, LINES_BEFORE_HEADER)
     first_row, delimiter, header, columns = _find_header(path, head) or _guess_columns(path, head)
     rows = _rows(itertools.chain(head[first_row:], lines), delimiter, len(header), columns["audio"][0])
-    first_rows = list(itertools.islice(rows, NAMES_TRIED))
-    names = [cells[columns["audio"][0]] for _, cells in first_rows if len(cells) > columns["audio"][0]]
+    first_rows = list(itertools.islice(rows, None if "channel" in columns else NAMES_TRIED))
+    names = [cells[columns["audio"][0]] for _, cells in first_rows[:NAMES_TRIED] if len(cells) > columns["audio"][0]]
     reader = RowReader(audio_folder or choose_audio_folder(path.parent, names))
+    if "channel" in columns:
+        reader.survey_channels((dict(enumerate(cells)), columns) for _, cells in first_rows)
     for number, cells in itertools.chain(first_rows, rows):
         if (filled := _trimmed(cells)) in ([], header):
             continue

@@ -1,0 +1,117 @@
+"""What a folder held before, so that preparing it again neither swaps its corpus nor tests on what was trained on."""
+
+import logging
+import zipfile
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from icefall_stable.data.cuts import Cut, cut_text
+from icefall_stable.data.manifest import SPEED_COPY, read_jsonl
+from icefall_stable.data.preparation.listing import fingerprint
+from icefall_stable.data.preparation.shards import Entry
+from icefall_stable.data.prepared import find_manifests
+from icefall_stable.data.records import Utterance, split_role
+from icefall_stable.errors import UserError
+from icefall_stable.files import atomic_path
+
+logger = logging.getLogger(__name__)
+
+_ROLES = ("train", "dev", "test")
+
+
+def earlier_cuts(manifest_dir: Path) -> Iterator[tuple[str, Cut]]:
+    """Each original cut with its role. A damaged manifest is about to be replaced, and is read as far as it goes."""
+    for split, paths in find_manifests(manifest_dir).items():
+        for path in paths if (role := split_role(split)) else ():
+            try:
+                yield from ((str(role), cut) for cut in read_jsonl(path) if not SPEED_COPY.search(cut["id"]))
+            except (UserError, ValueError):
+                logger.warning("%s is damaged, and is written anew.", path)
+
+
+class CorpusMatch:
+    """Counts the utterances that the folder has already: by their audio file or, if that has moved, by id and text."""
+
+    def __init__(self, cuts: Iterable[Cut]) -> None:
+        self._keys: set[int] = set()
+        self.earlier = self.listed = self.shared = 0
+        for cut in cuts:
+            self._keys.update(self._keys_of(cut["id"], cut_text(cut), _audio(cut)))
+            self.earlier += 1
+
+    def add(self, utterance: Utterance) -> None:
+        self.listed += 1
+        if self._keys:
+            self.shared += not self._keys.isdisjoint(self._keys_of(utterance.id, utterance.text, utterance.audio))
+
+    @property
+    def is_another_corpus(self) -> bool:
+        return 2 * self.shared < min(self.earlier, self.listed)
+
+    @staticmethod
+    def _keys_of(name: str, text: str, audio: str | None) -> list[int]:
+        return [hash((name, "".join(filter(str.isalpha, text.casefold())))), *([hash(audio)] if audio else [])]
+
+
+class SplitHistory:
+    """The role that each utterance has had, also one that has since left the source. It keeps only hashes."""
+
+    def __init__(self) -> None:
+        self._keys, self._roles = np.zeros(0, np.uint64), np.zeros(0, np.uint8)
+        self._new_keys, self._new_roles, self._new_is_exact = array("Q"), bytearray(), bytearray()
+
+    @classmethod
+    def load(cls, path: Path, manifest_dir: Path) -> "SplitHistory":
+        """The saved history or, in a folder that has none, what the manifests show."""
+        history = cls()
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
+                history._keys, history._roles = saved["keys"], saved["roles"]
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            for role, cut in earlier_cuts(manifest_dir):
+                history.add({"id": cut["id"], "digest": "", "cuts": [cut]}, role)
+            history._merge()
+        return history
+
+    def role_of(self, entry: Entry) -> str | None:
+        for key in map(np.uint64, self._keys_of(entry)) if len(self._keys) else ():
+            if (place := self._keys.searchsorted(key)) < len(self._keys) and self._keys[place] == key:
+                return _ROLES[self._roles[place]]
+        return None
+
+    def add(self, entry: Entry, role: str) -> None:
+        """It counts once the history is saved."""
+        for number, key in enumerate(self._keys_of(entry)):
+            self._new_keys.append(key)
+            self._new_roles.append(_ROLES.index(role))
+            self._new_is_exact.append(number == 0)
+
+    def save(self, path: Path) -> None:
+        self._merge()
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            np.savez(file, keys=self._keys, roles=self._roles)
+
+    def _merge(self) -> None:
+        """An utterance itself has its newest role. An id or a sound that has had several stays with training."""
+        keys = np.concatenate([np.array(self._new_keys, np.uint64), self._keys])
+        roles = np.concatenate([np.array(self._new_roles, np.uint8), self._roles])
+        is_exact = np.pad(np.array(self._new_is_exact, bool), (0, len(self._keys)))
+        order = np.lexsort((roles, ~is_exact, keys))
+        self._keys, first = np.unique(keys[order], return_index=True)
+        self._roles = roles[order][first]
+        del self._new_keys[:], self._new_roles[:], self._new_is_exact[:]
+
+    @staticmethod
+    def _keys_of(entry: Entry) -> list[int]:
+        """From the surest sign of being the same utterance to the weakest: ids may be row numbers, and files move."""
+        cut = entry["cuts"][0]
+        place = (audio := _audio(cut)) and (Path(audio).parts[-2:], round(cut["start"], 2), cut["channel"])
+        signs = [(entry["id"], place, entry["digest"]), entry["digest"], place, (entry["id"], Path(audio or "").stem)]
+        return [fingerprint(number, sign) for number, sign in enumerate(signs) if sign]
+
+
+def _audio(cut: Cut) -> str | None:
+    return cut["recording"]["sources"][0]["source"] if cut.get("recording") else None
