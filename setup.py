@@ -1,17 +1,21 @@
-"""Builds the native libraries; pyproject.toml has everything else. A failed build costs speed, not the install."""
+"""Builds the native libraries; pyproject.toml has everything else.
+
+A failed build costs speed, not the install, unless the environment asks for the CUDA library.
+"""
 
 import os
-import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-native = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent / "icefall_stable" / "native" / "build.py")))
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from icefall_stable.native import build as native
+from icefall_stable.native import nvcc
 
 
 class BuildLibraries(build_ext):
@@ -25,16 +29,20 @@ class BuildLibraries(build_ext):
     part = level = strict = None
 
     def run(self):
+        libraries = self._libraries()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            failures = {failure for failure in pool.map(self._build, self._libraries()) if failure}
+            failures = {
+                key: error for key, error in zip(libraries, pool.map(self._build, libraries), strict=True) if error
+            }
+        cause = "Cause: " + "\n".join(sorted(set(failures.values())))
+        if failures and (self.strict or (nvcc.is_required() and any(level == native.CUDA for _, level in failures))):
+            sys.exit(f"error: some of icefall_stable's native code was not built. {cause}")
         if failures:
             print(
                 "icefall_stable: some native code was not built, so slower plain-torch code will run in its place. "
-                "`icefall-stable doctor` shows what works. Cause: " + "\n".join(sorted(failures)),
+                f"`icefall-stable doctor` shows what works. {cause}",
                 file=sys.stderr,
             )
-            if self.strict:
-                sys.exit(1)
 
     def get_outputs(self):
         return [str(path) for path in Path(self.build_lib).glob("icefall_stable/*/csrc/*.so")]
@@ -45,8 +53,8 @@ class BuildLibraries(build_ext):
 
     def _libraries(self):
         parts = self.part.split(",") if self.part else native.parts()
-        levels = ([native.CUDA] if native.find_nvcc() and native.find_compiler() else []) + native.vector_levels()
-        levels = self.level.split(",") if self.level else levels
+        with_cuda = nvcc.is_required() or (nvcc.setting() == "auto" and nvcc.find() and native.find_compiler())
+        levels = self.level.split(",") if self.level else [native.CUDA] * bool(with_cuda) + native.vector_levels()
         return [(part, level) for level in levels for part in parts if native.sources(part, level)]
 
     def _build(self, library):
@@ -69,4 +77,12 @@ class NativeDistribution(Distribution):
         return True
 
 
-setup(distclass=NativeDistribution, cmdclass={"build_ext": BuildLibraries, "bdist_wheel": PlatformWheel})
+if mistake := nvcc.mistake_in_setting():
+    sys.exit(f"error: {mistake}")
+
+setup(
+    distclass=NativeDistribution,
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": PlatformWheel},
+    # pip builds in an empty environment of its own, and runs egg_info first to learn what else to put there.
+    setup_requires=nvcc.requirements() if "egg_info" in sys.argv else [],
+)

@@ -1,6 +1,6 @@
 """Show versions, devices and loss back ends, with the result of each back end's self-check.
 
-The exit status is 1 if a back end is installed but fails its self-check.
+The exit status is 1 if a back end is installed but fails its self-check, or if torch has no code for a GPU.
 """
 
 import argparse
@@ -12,7 +12,8 @@ import torch
 from icefall_stable import __version__
 from icefall_stable.console import format_table
 from icefall_stable.losses import backends
-from icefall_stable.native import build, library
+from icefall_stable.native import build, driver, library
+from icefall_stable.native.gpu_problem import find_gpu_problem
 
 PACKAGES = ("torch", "lhotse", "k2", "numpy", "sentencepiece", "soundfile", "onnx", "onnxruntime", "espeakng-loader")
 
@@ -25,12 +26,19 @@ def run(args: argparse.Namespace) -> int:
     versions = [("icefall_stable", __version__), ("Python", f"{platform.python_version()} on {platform.platform()}")]
     versions += [(name, _version(name)) for name in PACKAGES]
     versions += [("C++ compiler", " ".join(build.find_compiler() or ["not found"]))]
+    found = driver.find_driver()
     versions += [("nvcc", build.find_nvcc() or "not found")]
+    versions += [("NVIDIA driver", "for CUDA {}.{}".format(*found.cuda) if found else "not found")]
     print(format_table(["Software", "Version"], versions), end="\n\n")
-    print(format_table(["Native part", "CPU library"], [(part, _library(part)) for part in build.parts()]))
+    libraries = [(part, _library(part), _cuda_library(part)) for part in build.parts()]
+    print(format_table(["Native part", "CPU library", "CUDA library"], libraries))
 
     failed = False
     for device, description in _devices():
+        if device.type == "cuda" and (problem := find_gpu_problem(device.index)):
+            print(f"\n{device} cannot be used. {problem}")
+            failed = True
+            continue
         results = {name: backends.try_backend(name, device) for name in backends.BACKENDS}
         working = [name for name, result in results.items() if not isinstance(result, backends.BackendError)]
         print(f"\nLoss back ends on {device} ({description}); auto uses {working[0]}")
@@ -39,10 +47,8 @@ def run(args: argparse.Namespace) -> int:
             print(f"  {name}: {verdict if name in working else f'unavailable: {result}'}")
             failed |= isinstance(result, backends.SelfCheckError)
     if not torch.cuda.is_available():
-        print(
-            "\nNo GPU: "
-            + ("torch finds no CUDA device." if torch.version.cuda else "this torch was built without CUDA.")
-        )
+        problem = find_gpu_problem()
+        print(f"\nNo usable GPU. {problem}" if problem else "\nNo GPU: this machine has none from NVIDIA.")
     return int(failed)
 
 
@@ -59,6 +65,12 @@ def _library(part: str) -> str:
     except library.LibraryError as error:
         return f"unavailable: {error}"
     return f"{opened.level}, " + ("OpenMP" if opened.handle.has_openmp() else "one thread (built without OpenMP)")
+
+
+def _cuda_library(part: str) -> str:
+    if not build.sources(part, build.CUDA):
+        return "has none"
+    return build.built_by(build.library_path(part, build.CUDA)) or "not built"
 
 
 def _devices() -> list[tuple[torch.device, str]]:

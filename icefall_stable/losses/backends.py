@@ -13,7 +13,7 @@ from icefall_stable.losses.kernels.k2_recursion import K2Kernels
 from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.losses.kernels.reference import Kernels
 from icefall_stable.losses.self_check import find_mismatch
-from icefall_stable.native import build, library
+from icefall_stable.native import build, library, nvcc
 
 logger = logging.getLogger(__name__)
 
@@ -75,8 +75,10 @@ def try_backend(name: str, device: torch.device) -> Kernels | BackendError:
             mismatch = pool.submit(find_mismatch, kernels, device).result()
     except (RuntimeError, AssertionError) as error:
         mismatch = str(error)
-    remedy = library.REBUILD if name == "native" else K2_REMEDY
-    return SelfCheckError(f"its self-check failed ({mismatch}); {remedy}") if mismatch else kernels
+    if not mismatch:
+        return kernels
+    remedy = K2_REMEDY if name == "k2" else nvcc.remedy() if device.type == "cuda" else library.REBUILD
+    return SelfCheckError(f"its self-check failed ({mismatch}); {remedy}")
 
 
 @functools.cache

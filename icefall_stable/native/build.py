@@ -1,4 +1,4 @@
-"""Compiling the native libraries. setup.py runs this file before anything is installed, so it imports no package.
+"""Compiling the native libraries. setup.py imports this before anything is installed, so it needs no other package.
 
 Each `<part>/csrc/*.cpp` becomes one plain C library per vector level, and `<part>/csrc/cuda/*.cu` one for CUDA. A
 library's name holds a digest of its sources, so a stale one is never loaded and a fresh one is never rebuilt.
@@ -8,12 +8,15 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+from icefall_stable.native import nvcc
 
 PACKAGE = Path(__file__).resolve().parents[1]
 SHARED_HEADERS = [PACKAGE / "native" / "include" / name for name in ("simd.h", "runtime.h")]
@@ -58,9 +61,8 @@ def find_compiler() -> list[str] | None:
 
 
 def find_nvcc() -> str | None:
-    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
-    candidates = [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    return next(filter(None, map(shutil.which, candidates)), None)
+    found = nvcc.find()
+    return found.path if found else None
 
 
 def compile_cpu(files: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> None:
@@ -71,25 +73,31 @@ def compile_cpu(files: Sequence[Path], output: Path, flags: Sequence[str] = ()) 
 
 
 def compile_cuda(files: Sequence[Path], output: Path) -> None:
-    """Machine code for sm_80 and sm_90, and PTX from which the driver compiles for any other GPU."""
-    nvcc = find_nvcc()
-    if nvcc is None:
-        raise BuildError("nvcc was not found")
-    known = [name.removeprefix("compute_") for name in _run([nvcc, "--list-gpu-arch"]).split()]
-    oldest = min((int(name) for name in known if name.isdigit() and int(name) >= 60), default=60)
-    targets = [f"-gencode=arch=compute_{oldest},code=compute_{oldest}"]
-    targets += [f"-gencode=arch=compute_{name},code=sm_{name}" for name in ("80", "90") if name in known]
-    _compile([nvcc, *_COMMON_FLAGS, "-Xcompiler=-fPIC,-fvisibility=hidden", *targets], files, output)
+    compiler = nvcc.find()
+    if compiler is None:
+        raise BuildError(f"no nvcc was found whose code would run here; {nvcc.remedy()}")
+    with tempfile.TemporaryDirectory() as folder:
+        label = Path(folder, "label.cpp")
+        label.write_text(f'extern const char built_by[] __attribute__((used)) = "built by {compiler.describe()}";\n')
+        command = [*compiler.command(), *_COMMON_FLAGS, "-Xcompiler=-fPIC,-fvisibility=hidden"]
+        _compile(command, [*files, label], output)
+
+
+def built_by(path: Path) -> str | None:
+    """The compiler and architectures of the CUDA library at `path`, as `Nvcc.describe` gave them."""
+    label = re.search(rb"built by (nvcc [^\0]+)", path.read_bytes()) if path.exists() else None
+    return label[1].decode() if label else None
 
 
 def build_library(part: str, level: str, package: Path = PACKAGE) -> None:
     """Bring one library up to date in `package`, a copy of the package's folder, and remove its older builds."""
     output = package / library_path(part, level).relative_to(PACKAGE)
-    if not output.exists():
-        if level == CUDA:
+    if level == CUDA:
+        compiler = nvcc.find()  # another compiler or other GPUs also call for a new build
+        if not output.exists() or (compiler and built_by(output) != compiler.describe()):
             compile_cuda(sources(part, level), output)
-        else:
-            compile_cpu(sources(part, level), output, VECTOR_FLAGS[level])
+    elif not output.exists():
+        compile_cpu(sources(part, level), output, VECTOR_FLAGS[level])
     for old in set(output.parent.glob(f"{level}-*.so")) - {output}:
         old.unlink(missing_ok=True)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from icefall_stable.native import build
+from icefall_stable.native import build, nvcc
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +55,10 @@ def open_library(part: str, level: str) -> Library:
     path = build.library_path(part, level)
     if not path.exists():
         stale = any(path.parent.glob(f"{level}-*.so"))
-        kind, tool = ("CUDA", "nvcc") if level == build.CUDA else ("C++", "a C++ compiler")
         state = "is older than its sources" if stale else "was not built"
-        raise LibraryError(f"the {kind} library of icefall_stable.{part} {state}; with {tool} on the PATH, {REBUILD}")
+        if level == build.CUDA:
+            raise LibraryError(f"the CUDA library of icefall_stable.{part} {state}; {nvcc.remedy()}")
+        raise LibraryError(f"the C++ library of icefall_stable.{part} {state}; with a C++ compiler, {REBUILD}")
     return Library(path, level)
 
 

@@ -64,10 +64,12 @@ def test_a_missing_barrier_is_noticed(emulated_library, check, barrier):
         emulated_library.handle.ignore_barrier(b"")
 
 
-def test_nvcc_builds_a_library_with_every_entry_point(tmp_path):
+def test_nvcc_builds_a_library_with_every_entry_point(tmp_path, monkeypatch):
     require(build.find_nvcc(), "nvcc")
+    monkeypatch.setenv("ICEFALL_STABLE_CUDA", "8.0")
     build.compile_cuda(build.sources("losses", build.CUDA), tmp_path / "cuda.so")
-    assert all(f"-arch {name}".encode() in (tmp_path / "cuda.so").read_bytes() for name in ("sm_80", "sm_90"))
+    assert b"-arch sm_80" in (tmp_path / "cuda.so").read_bytes()
+    assert re.fullmatch(r"nvcc \d+\.\d+ for sm_80, compute_7\d", build.built_by(tmp_path / "cuda.so"))
 
     compiled = library.Library(tmp_path / "cuda.so", build.CUDA)
     on_cpu = re.findall(r"^ENTRY_POINT\((\w+)", "".join(x.read_text() for x in CSRC.glob("*.cpp")), re.MULTILINE)

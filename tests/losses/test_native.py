@@ -14,6 +14,7 @@ import torch
 from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.native import build, library
 from tests.losses.conftest import EMULATION_FLAGS, OnDevice, require
+from tests.losses.machines import write_nvcc
 from tests.losses.oracle import assert_close, every_kernel, make_problem
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -137,9 +138,7 @@ def test_without_a_compiler_the_build_succeeds_and_one_notice_is_given(checkout)
 
 def test_a_wheel_has_the_libraries_even_when_nvcc_fails(checkout, tmp_path):
     require(build.find_compiler(), "a C++ compiler")
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho unsupported compiler; exit 1\n")
-    (tmp_path / "bin/nvcc").chmod(0o755)
+    write_nvcc(tmp_path, "11.8")
     program = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     assert "unsupported compiler" in python(checkout, "-c", program, CUDA_HOME=str(tmp_path)).stderr
     (wheel,) = checkout.glob("dist/*.whl")
@@ -155,3 +154,21 @@ def test_a_wheel_has_the_libraries_even_when_nvcc_fails(checkout, tmp_path):
     )
     result = python(tmp_path / "installed", "-c", program)
     assert result.stdout.startswith(str(tmp_path / "installed")) and "older than its sources" in result.stderr
+
+
+def test_an_install_that_asks_for_cuda_fails_without_it(checkout, tmp_path):
+    write_nvcc(tmp_path, "11.8")
+    for value, message in (("8.0", "unsupported compiler"), ("sm_80", "such as 8.0,9.0")):
+        with pytest.raises(subprocess.CalledProcessError) as failure:
+            settings = {"CUDA_HOME": str(tmp_path), "ICEFALL_STABLE_CUDA": value}
+            python(checkout, "setup.py", "-q", "build_ext", "--inplace", "--level", "cuda", **settings)
+        assert message in failure.value.stderr and "Traceback" not in failure.value.stderr
+
+
+def test_pip_is_told_to_fetch_the_compiler_by_a_build_that_has_no_packages(checkout):
+    program = (
+        "import sys; from setuptools import build_meta; sys.modules['torch'] = sys.modules['numpy'] = None\n"
+        "from icefall_stable.native import driver, nvcc; nvcc.find = driver.find_driver = lambda: None\n"
+        "print(build_meta.get_requires_for_build_wheel(), build_meta.get_requires_for_build_editable())"
+    )
+    assert python(checkout, "-c", program, ICEFALL_STABLE_CUDA="yes").stdout.count("cuda-toolkit[") == 2
