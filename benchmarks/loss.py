@@ -25,11 +25,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # also runs in a c
 
 from icefall_stable import losses
 
-FLOOR, OURS, SEARCH = "floor", "icefall_stable", "icefall_stable, search bounds"
+FLOOR, OURS = "floor", "icefall_stable"
+SEARCH, PLAIN = "icefall_stable, search bounds", "icefall_stable, torch back end"
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PEERS = ("k2", "fast_rnnt")
 LM_ONLY_SCALE, SIMPLE_WEIGHT = 0.25, 0.5
 # A float32 recursion, as the peers have, is this far off on long utterances. A wrong formula is off by far more.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 5e-2
+TENSOR_CORE_TOLERANCES = 2e-3, 0.25  # the peers also sum gradients in half precision
 
 Shapes = list[tuple[int, int]]  # frames and tokens
 
@@ -39,6 +42,11 @@ class Batch(NamedTuple):
     symbols: Tensor
     boundary: Tensor
     s_range: int
+    on_host: tuple[Tensor, Tensor]  # symbols and boundary again, where a trainer has them; the peers cannot take these
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.inputs[0].dtype
 
 
 def read_shapes(args: argparse.Namespace) -> list[Shapes]:
@@ -67,22 +75,24 @@ def make_batch(shapes: Shapes, args: argparse.Namespace) -> Batch:
     torch.manual_seed(0)
     B, (T, S), V, J = len(shapes), map(max, zip(*shapes, strict=True)), args.vocab_size, args.joiner_dim
     inputs = [torch.randn(size, device=args.device) for size in ((B, T, V), (B, S + 1, V), (B, T, J), (B, S + 1, J))]
+    inputs = [x.to(DTYPES[args.precision]) for x in inputs]  # as autocast leaves them
     inputs += [torch.randn(size, device=args.device) / J**0.5 for size in ((V, J), (V,))]
-    boundary = torch.tensor([[0, 0, tokens, frames] for frames, tokens in shapes], device=args.device)
-    symbols = torch.randint(1, V, (B, S), device=args.device)
-    return Batch([x.requires_grad_() for x in inputs], symbols, boundary, args.s_range)
+    symbols, boundary = torch.randint(1, V, (B, S)), torch.tensor([[0, 0, tokens, frames] for frames, tokens in shapes])
+    on_device = symbols.to(args.device), boundary.to(args.device)
+    return Batch([x.requires_grad_() for x in inputs], *on_device, args.s_range, (symbols, boundary))
 
 
 def our_losses(batch: Batch, bounds: str = "paper") -> losses.TransducerLosses:
     simple_am, simple_lm, am, lm, weight, bias = batch.inputs
     settings: dict[str, Any] = {"s_range": batch.s_range, "bounds": bounds, "lm_only_scale": LM_ONLY_SCALE}
     return losses.transducer_losses(
-        simple_am, simple_lm, am, lm, weight, bias, batch.symbols, batch.boundary, **settings
+        simple_am, simple_lm, am, lm, weight, bias, *batch.on_host, product_dtype=batch.dtype, **settings
     )
 
 
-def our_step(batch: Batch, bounds: str = "paper") -> list[Tensor]:
-    result = our_losses(batch, bounds)
+def our_step(batch: Batch, bounds: str = "paper", backend: str = "auto") -> list[Tensor]:
+    with losses.use_backend(backend):
+        result = our_losses(batch, bounds)
     loss = SIMPLE_WEIGHT * result.simple.sum() + result.pruned.sum()
     return [loss.detach(), *torch.autograd.grad(loss, batch.inputs)]
 
@@ -92,22 +102,25 @@ def peer_step(peer: Any, batch: Batch, ranges: Tensor | None = None) -> list[Ten
     simple_am, simple_lm, am, lm, weight, bias = batch.inputs
     rest = {"boundary": batch.boundary, "reduction": "sum"}
     simple, occupancies = peer.rnnt_loss_smoothed(
-        simple_lm, simple_am, batch.symbols, 0, LM_ONLY_SCALE, 0.0, return_grad=True, **rest
+        simple_lm.float(), simple_am.float(), batch.symbols, 0, LM_ONLY_SCALE, 0.0, return_grad=True, **rest
     )
     if ranges is None:
         ranges = peer.get_rnnt_prune_ranges(*occupancies, batch.boundary, batch.s_range)
+    weight, bias = weight.to(batch.dtype), bias.to(batch.dtype)
     logits = torch.nn.functional.linear(torch.tanh(torch.add(*peer.do_rnnt_pruning(am, lm, ranges))), weight, bias)
-    loss = SIMPLE_WEIGHT * simple + peer.rnnt_loss_pruned(logits, batch.symbols, ranges, 0, **rest)
+    loss = SIMPLE_WEIGHT * simple + peer.rnnt_loss_pruned(logits.float(), batch.symbols, ranges, 0, **rest)
     del logits
     return [loss.detach(), *torch.autograd.grad(loss, batch.inputs)]
 
 
 def prepare_floor(batch: Batch) -> Callable[[], None]:
     """The products at their fastest: in buffers that exist already, and on the CPU in pieces that fit the cache."""
-    weight = batch.inputs[4].detach()
+    weight = batch.inputs[4].detach().to(batch.dtype)
+    if weight.is_cuda:  # cuBLAS is faster with a vocabulary that is a multiple of 8
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % 8))
     nodes = int(batch.boundary[:, 3].sum()) * batch.s_range
     piece = nodes if weight.is_cuda else min(nodes, 4096)
-    hidden, hidden_grad = torch.randn(2, piece, weight.shape[1], device=weight.device)
+    hidden, hidden_grad = torch.randn(2, piece, weight.shape[1], device=weight.device, dtype=weight.dtype)
     logits, weight_grad = weight.new_zeros(piece, len(weight)), torch.zeros_like(weight)
 
     def products() -> None:
@@ -123,8 +136,8 @@ def prepare_floor(batch: Batch) -> Callable[[], None]:
 def prepare_step(name: str, batch: Batch) -> Callable[[], Any]:
     if name == FLOOR:
         return prepare_floor(batch)
-    if name in (OURS, SEARCH):
-        return partial(our_step, batch, "search" if name == SEARCH else "paper")
+    if name in (OURS, SEARCH, PLAIN):
+        return partial(our_step, batch, "search" if name == SEARCH else "paper", "torch" if name == PLAIN else "auto")
     return partial(peer_step, importlib.import_module(name), batch)
 
 
@@ -143,7 +156,7 @@ def installed_peers(device: torch.device) -> list[str]:
     return found
 
 
-def gradient_errors(batch: Batch, peers: list[str]) -> dict[str, float]:
+def gradient_errors(batch: Batch, peers: list[str], precision: str) -> dict[str, float]:
     """Each gradient's largest error against float64, over its largest value. Exits if the results disagree.
 
     Rounding decides between windows that tie, so all are compared on the band that this package chose.
@@ -158,12 +171,15 @@ def gradient_errors(batch: Batch, peers: list[str]) -> dict[str, float]:
         am, lm, weight, bias, batch.symbols, ranges, 0, batch.boundary
     )
     exact = [loss.detach(), *torch.autograd.grad(loss, wide)]
+    most_in_loss, most_in_gradient = (
+        (LOSS_TOLERANCE, GRADIENT_TOLERANCE) if precision == "fp32" else TENSOR_CORE_TOLERANCES
+    )
     worst = {}
     for name in (OURS, *peers):
         found = our_step(batch) if name == OURS else peer_step(importlib.import_module(name), batch, ranges)
         errors = torch.stack([(x - y).abs().max() / y.abs().max() for x, y in zip(found, exact, strict=True)])
         worst[name] = float(errors[1:].max())
-        if not (errors[0] <= LOSS_TOLERANCE and worst[name] <= GRADIENT_TOLERANCE):
+        if not (errors[0] <= most_in_loss and worst[name] <= most_in_gradient):
             sys.exit(f"error: {name} is off by {errors[0]:.1e} in the loss and {worst[name]:.1e} in a gradient.")
     return worst
 
@@ -225,6 +241,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--shapes", type=Path, help="lines of 'frames tokens'; without it, like LibriSpeech's")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where to run")
+    parser.add_argument("--precision", choices=list(DTYPES), default="fp32", help="of the inputs and the products")
     parser.add_argument("--batch-size", type=positive, default=30, help="consecutive utterances in a batch")
     parser.add_argument("--batches", type=positive, default=5, help="figures are medians over this many")
     parser.add_argument("--repeats", type=positive, default=3, help="a batch's time is the best of this many")
@@ -233,11 +250,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--s-range", type=positive, default=5, help="the band's width")
     parser.add_argument("--frame-factor", type=positive, default=1, help="multiply the numbers of frames by this")
     parser.add_argument("--no-peers", action="store_true", help="leave out k2 and fast_rnnt")
+    parser.add_argument("--torch-backend", action="store_true", help="also time this package in plain torch")
     parser.add_argument("--no-memory", action="store_true", help="do not measure memory")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU and a CUDA build of torch")
+    if args.precision == "tf32" and args.device == "cpu":
+        parser.error("--precision tf32 needs --device cuda")
     if min(args.vocab_size, args.s_range) < 2:
         parser.error("--vocab-size and --s-range must be at least 2")
     args.device, args.fail = torch.device(args.device), parser.error
@@ -247,16 +267,17 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     torch.set_flush_denormal(True)  # the peers' best case; threads inherit it only if it comes before they start
     args = parse_arguments()
+    torch.backends.cuda.matmul.allow_tf32 = args.precision != "fp32"
     batches = read_shapes(args)
     peers = [] if args.no_peers else installed_peers(args.device)
     place = (
         torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else f"{torch.get_num_threads()} threads"
     )
-    setting = f"torch {torch.__version__}, {place}, {losses.backend_name(args.device)} back end"
+    setting = f"torch {torch.__version__}, {place}, {args.precision}, {losses.backend_name(args.device)} back end"
     print(setting, flush=True)
 
-    errors = gradient_errors(make_batch(batches[0], args), peers)
-    times = time_steps([FLOOR, OURS, SEARCH, *peers], batches, args)
+    errors = gradient_errors(make_batch(batches[0], args), peers, args.precision)
+    times = time_steps([FLOOR, OURS, SEARCH, *[PLAIN] * args.torch_backend, *peers], batches, args)
     rows = {}
     print(f"{'':30} {'ms':>9} {'x floor':>8} {'x ours':>7} {'peak MB':>8} {'gradient error':>15}")
     for name, own in times.items():

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from icefall_stable import losses
+from tests import simulated_gpu
 from tests.losses.oracle import assert_close, every_kernel, loss_inputs, make_problem
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(simulated_gpu.active, reason="needs a real GPU")]
 
 
 @pytest.fixture

@@ -1,0 +1,48 @@
+"""What the losses ask of a GPU. tests/losses checks their results there."""
+
+import pytest
+import torch
+
+from icefall_stable import losses
+from icefall_stable.experiments.launch_count import counting
+from tests.losses.oracle import loss_inputs, make_problem
+
+
+def count(loss, integers_on="cpu"):
+    """The counts of `loss(inputs, symbols, boundary)` and its backward pass."""
+    p = make_problem([(4, 9), (2, 5)], vocab_size=12)
+    inputs = [x.cuda().requires_grad_() for x in (p.am, p.lm, *loss_inputs("fused", p))]
+    symbols, boundary = p.symbols.to(integers_on), p.boundary.to(integers_on)
+    assert losses.backend_name("cuda") == "native"
+    with counting() as counts:
+        loss(inputs, symbols, boundary).sum().backward()
+    return counts
+
+
+def both_losses(**settings):
+    def loss(inputs, symbols, boundary):
+        result = losses.transducer_losses(*inputs, symbols, boundary, **settings)
+        return result.simple + result.pruned
+
+    return loss
+
+
+def ctc(inputs, symbols, boundary):
+    return losses.ctc_loss(inputs[0].transpose(0, 1), symbols, [9, 5], [4, 2])
+
+
+@pytest.mark.parametrize(("integers_on", "waits"), [("cpu", 0), ("cuda", 1)])
+@pytest.mark.parametrize(
+    "loss",
+    [both_losses(), both_losses(bounds="search", rnnt_type="constrained", am_only_scale=0.1, delay_penalty=0.1), ctc],
+    ids=["defaults", "options", "ctc"],
+)
+def test_a_loss_waits_only_to_fetch_integers(loss, integers_on, waits):
+    counts = count(loss, integers_on)
+    assert counts.waits.total() == waits, counts.waits
+
+
+def test_a_step_has_few_launches_and_only_half_precision_products():
+    counts = count(both_losses(product_dtype=torch.float16))
+    assert counts.total_launches <= 70, counts.launches
+    assert {kind for _, kind in counts.flops} == {"float16"}
