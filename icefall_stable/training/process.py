@@ -15,6 +15,7 @@ import torch
 from icefall_stable import losses
 from icefall_stable.data.workers import STOP_SIGNALS as STOP_SIGNALS
 from icefall_stable.errors import UserError
+from icefall_stable.native.gpu_problem import find_gpu_problem
 from icefall_stable.training.cluster.placement import find_placement
 from icefall_stable.training.cluster.signals import StopSignal as StopSignal
 
@@ -25,13 +26,23 @@ LOCK_FILE = ".lock"
 
 def choose_device(name: str) -> torch.device:
     """This rank's device."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        problem = find_gpu_problem()
+        if name == "auto":
+            if problem:
+                logger.warning("Running on the CPU, which is much slower. %s", problem)
+            return torch.device("cpu")
+        if problem:
+            raise UserError(f"--device {name} cannot be used. {problem}")
     placement, count = find_placement(), torch.cuda.device_count()
     has_own_gpu = placement.launcher == "srun" and count == 1  # as with --gpus-per-task 1
     index, needed = (0, 1) if has_own_gpu else (placement.local_rank, placement.local_size)
     if needed > count:
         raise UserError(f"This run needs {needed} GPUs and torch sees {count}. Start fewer ranks, or use --device cpu.")
+    if problem := find_gpu_problem(index):
+        raise UserError(f"The GPU cannot be used. {problem}")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
