@@ -1,6 +1,7 @@
 """Starting a run: in this process, as a rank of torchrun or srun, or in --world-size new processes."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -10,10 +11,10 @@ from functools import partial
 import torch
 
 from icefall_stable.console import log_to_console
+from icefall_stable.data.preparation.lock import hold_data
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.model.speed import tune_process
 from icefall_stable.options import config_from_values, config_values, flag_name
-from icefall_stable.training.cluster.config import ClusterConfig
 from icefall_stable.training.cluster.placement import Placement, find_placement, unused_slurm_tasks
 from icefall_stable.training.cluster.signals import TIME_IS_UP
 from icefall_stable.training.cluster.spawn import Exits, spawn_ranks
@@ -38,12 +39,10 @@ def train(config: TrainConfig, adapt: Adapter | None = None, start_method: str =
     Raises `UserError` for what a user can put right, and `Interrupted` after saving on a stop signal. `start_method` is
     that of multiprocessing, for --world-size.
     """
-    run = partial(_train_as_rank, config, adapt, time.time() + _cluster(config).max_seconds)
+    run = partial(_train_as_rank, config, adapt, time.time() + config.cluster.max_seconds)
     try:
         if config.world_size > 1 and not find_placement().launcher:
-            exits = spawn_ranks(
-                run, config.world_size, config.master_port, _cluster(config).stall_timeout, start_method
-            )
+            exits = spawn_ranks(run, config.world_size, config.master_port, config.cluster.stall_timeout, start_method)
             _record_deaths(config, exits)
             exits.raise_cause()
         else:
@@ -57,7 +56,7 @@ def train(config: TrainConfig, adapt: Adapter | None = None, start_method: str =
 def _train_as_rank(config: TrainConfig, adapt: Adapter | None, deadline: float) -> None:
     device, placement = choose_device(config.device), find_placement(config.master_port)
     journal = Journal(config.exp_dir, placement.rank, f"-{placement.rank}" if placement.world_size > 1 else "")
-    with tune_process(), ExitStack() as stack, join_ranks(device, _cluster(config), placement) as ranks:
+    with tune_process(), ExitStack() as stack, join_ranks(device, config.cluster, placement) as ranks:
         if not ranks.is_leader:
             log_to_console(logging.ERROR)
         stack.callback(journal.unlock_folder)
@@ -79,7 +78,18 @@ def _run(config: TrainConfig, adapt: Adapter | None, ranks: Ranks, device: torch
     start = ranks.from_leader(lambda: find_start(config))
     if start.path:
         config = _with_leaders_flags(config, ranks)
-    trainer = ranks.on_each(lambda: Trainer(config, start, ranks, device, journal))
+    with ExitStack() as held:
+        ranks.on_each(lambda: _hold_corpora(config, held))
+        _run_trainer(ranks.on_each(lambda: Trainer(config, start, ranks, device, journal)), adapt)
+
+
+def _hold_corpora(config: TrainConfig, held: ExitStack) -> None:
+    for folder in (config.data.data_dir, *config.data.add_data):
+        held.enter_context(hold_data(folder))
+
+
+def _run_trainer(trainer: Trainer, adapt: Adapter | None) -> None:
+    config, ranks, journal = trainer.config, trainer.ranks, trainer.journal
     _check_ranks_agree(trainer, ranks)
     if adapt:
         adapt(trainer)
@@ -87,8 +97,8 @@ def _run(config: TrainConfig, adapt: Adapter | None, ranks: Ranks, device: torch
         trainer.run()
     elif ranks.is_leader:
         logger.info("Diagnostics:\n%s", trainer.diagnostics())
-    finished = trainer.position.epoch > config.num_epochs
-    kind = "diagnostics" if config.print_diagnostics else "done" if finished else "max-steps"
+    cut_short = trainer.position.epoch <= config.num_epochs and trainer.position.step >= (config.max_steps or math.inf)
+    kind = "diagnostics" if config.print_diagnostics else "max-steps" if cut_short else "done"
     detail = f"{trainer.position.epoch - 1} of {config.num_epochs} epochs are done"
     journal.record_quietly(Incident(kind, "end", detail, rank=ranks.rank), in_log_only=not ranks.is_leader)
 
@@ -118,7 +128,7 @@ def _record_deaths(config: TrainConfig, exits: Exits) -> None:
 def _with_leaders_flags(config: TrainConfig, ranks: Ranks) -> TrainConfig:
     """A checkpoint brings flags with it, and rank 0 may be the only one that sees it."""
     mine = config_values(config)
-    values = {**ranks.from_leader(lambda: mine), **{name: mine[name] for name in MACHINE_FLAGS}}
+    values = {**ranks.from_leader(lambda: mine), **{name: mine[name] for name in MACHINE_FLAGS if name in mine}}
     return config_from_values(TrainConfig, values)
 
 
@@ -139,7 +149,3 @@ def _check_ranks_agree(trainer: Trainer, ranks: Ranks) -> None:
                 f"Ranks 0 and {rank} disagree on {name}: {first[name]} and {theirs[name]}. "
                 "Give every machine the same flags and the same prepared data."
             )
-
-
-def _cluster(config: TrainConfig) -> ClusterConfig:
-    return getattr(config, "cluster", ClusterConfig())

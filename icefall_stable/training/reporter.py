@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from icefall_stable.console import progress_bar
+from icefall_stable.decoding.scoring import Score
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.journal import Journal
@@ -102,6 +103,12 @@ class Reporter:
     def validation(self, totals: Totals) -> None:
         self._log(f"Epoch {self.position.epoch}, validation: {totals} of {totals.utterances:.0f} utterances")
         self.scalars(totals.per_frame(), "train/valid_")
+
+    def error_rates(self, scores: Mapping[str, Score]) -> None:
+        for name, score in scores.items():
+            failed = f", with {len(score.failures)} utterances not decoded" if score.failures else ""
+            self._log(f"Epoch {self.position.epoch}, {name}: WER {score.wer:.2f}%, CER {score.cer:.2f}%{failed}")
+            self.scalars({"wer": score.wer, "cer": score.cer}, f"valid/{name}/")
 
     def epoch(self, word: str = "done") -> None:
         position = self.position

@@ -6,7 +6,6 @@ from itertools import chain, islice, takewhile
 
 import torch
 
-from icefall_stable import losses
 from icefall_stable.data.batch import Batch
 from icefall_stable.data.loader import TrainLoader, eval_batches
 from icefall_stable.data.prepared import PreparedData
@@ -16,6 +15,9 @@ from icefall_stable.training import preflight
 from icefall_stable.training.changes import changes_of_machine, store_changed_flags
 from icefall_stable.training.cluster.signals import signal_name
 from icefall_stable.training.config import TrainConfig
+from icefall_stable.training.data_checks import check_tokenizer_spells, record_training_data
+from icefall_stable.training.description import describe_run, epoch_seconds
+from icefall_stable.training.dev_errors import BEST_FILE, DevErrors
 from icefall_stable.training.diagnose.dumps import DumpWriter
 from icefall_stable.training.guard.decisions import Action, Decision
 from icefall_stable.training.guard.incidents import Incident
@@ -50,10 +52,12 @@ class Trainer:
         self.journal = journal or Journal(config.exp_dir, ranks.rank)
         self.data = PreparedData(config.data)
         self.tokenizer = restore.choose_tokenizer(config, self.data, start)
+        check_tokenizer_spells(self.data, self.tokenizer, start)
         self.step = self._build_step()
+        self.dev_errors = DevErrors(self.step, self.data, self.tokenizer)
         self.loader = TrainLoader(
             self.data,
-            config.data,
+            config.loader_config,
             seed=config.seed,
             rank=ranks.rank,
             world_size=ranks.world_size,
@@ -65,7 +69,6 @@ class Trainer:
         self.reporter = Reporter(config, self.position, self.loader.num_batches, ranks.is_leader, self.journal)
         self.saver = self._build_saver()
         self.stop_signal = ranks.watchdog.stop
-        self._changes = changes_of_machine(start, ranks.world_size)
         start.contents = {}  # everything in it has been copied
 
     model = property(lambda self: self.step.model)
@@ -77,7 +80,7 @@ class Trainer:
         with self.reporter.opened(), self.stop_signal.caught():
             self._begin()
             try:
-                while self.position.epoch <= self.config.num_epochs and not self._out_of_steps():
+                while self._has_epochs_left():
                     self._train_epoch()
                 self._save_unsaved_steps()
             except BaseException as error:
@@ -96,7 +99,8 @@ class Trainer:
 
     def _build_step(self) -> TrainingStep:
         config, ranks = self.config, self.ranks
-        model = restore.build_model(config, self.tokenizer, self.start, ranks.world_size).to(self.device).train()
+        model = restore.build_model(config, self.tokenizer, self.start, ranks.world_size, epoch_seconds(self.data))
+        model = model.to(self.device).train()
         if config.compile:
             compile_layers(model)
         dump_bytes = config.safety.max_dump_mb * 1e6
@@ -109,20 +113,26 @@ class Trainer:
         snapshots = Snapshots(self.model, self.step.optimizer)
         restore.restore_snapshots(snapshots, self.start, repaired=bool(self.start.repairs))
         facts = self.loader.num_batches, self.tokenizer.to_bytes(), self.data.language
-        parts = self.step, self.position, average, snapshots
-        return Saver(*parts, *facts, self.reporter.incidents, lambda: self.journal.exp_dir, self.position.step)
+        state = self.step, self.position, average, snapshots
+        saver = Saver(*state, *facts, self.reporter.incidents, lambda: self.journal.exp_dir, self.position.step)
+        record, data_changes = record_training_data(self.data, self.tokenizer, self.start)
+        if self.start.resumes and not data_changes:  # rates on other data cannot be compared
+            self.dev_errors.load_state_dict(self.start.contents)
+        self.start.changes = data_changes + changes_of_machine(self.start, self.ranks.world_size)
+        saver.parts += [record, self.dev_errors]
+        return saver
 
     def _begin(self) -> None:
-        self._describe_run()
+        describe_run(self.step, self.data, self.loader, self.position, is_new=self.start.path is None)
         if self.ranks.is_leader:
             self.reporter.incidents(set_aside_stale_files(self.config.exp_dir, self.start))
         if self.start.resumes:
             self.reporter.incidents([Incident("restart", "resume", f"from {self.start.path}")])
-        self.reporter.incidents(self.start.repairs)
+        self.reporter.incidents(self.start.repairs + self.start.changes)
         if any(incident.kind == "diverged" for incident in self.start.unusable.values()):
             self._lower_learning_rate("the newest checkpoint had diverged", self.position.step)
         if self.ranks.is_leader:
-            for change in [*store_changed_flags(self.config), *self._changes]:
+            for change in store_changed_flags(self.config):
                 self.journal.record_quietly(change)
         self.journal.on_restore += [self._refill_folder]
         if self.start.lacks_epoch_file:
@@ -137,21 +147,12 @@ class Trainer:
         self.reporter.open_tensorboard()
         self.saver.save_again()
 
-    def _describe_run(self) -> None:
-        with losses.use_backend(self.config.loss.loss_backend):
-            backend = losses.backend_name(self.device)
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        logger.info("Model: %s parameters, %s", f"{parameters:,}", self.model.config)
-        logger.info("Device: %s; ranks: %d; loss back end: %s", self.device, self.ranks.world_size, backend)
-        logger.info("An epoch has %d steps and %.2f hours.", self.loader.num_batches, self.data.train_seconds / 3600)
-        for group in self.loader.excluded:
-            logger.warning("%s", group)
-        if self.position.epoch > self.config.num_epochs:
-            logger.info("All %d epochs are done already. Raise --num-epochs to train on.", self.position.epoch - 1)
-        elif self.reporter.last_step < 2 * self.config.loss.warm_step and not self.config.max_steps:
-            logger.warning("The run ends before its warm-up does. Lower --warm-step, or raise --num-epochs.")
-        if not self.data.dev_splits:
-            logger.warning("%s has no dev set, so there is no validation.", self.config.data.data_dir)
+    def _has_epochs_left(self) -> bool:
+        if self.position.epoch > self.config.num_epochs or self._out_of_steps():
+            return False
+        if reason := self.dev_errors.reason_to_stop(self.position.epoch - 1):
+            self.reporter.incidents([Incident("no-improvement", "stop", reason)])
+        return not reason
 
     def _train_epoch(self) -> None:
         position = self.position
@@ -239,18 +240,24 @@ class Trainer:
         if position.epoch_totals.utterances == 0:
             self._follow(self.step.guard.out_of_skips())
         self._ensure_sound_weights()
-        position.note_losses(valid=self._validate())
+        valid = self._validate()
+        scores = self.dev_errors.measure(self._is_stopping)
+        self._stop_on(self.ranks.gather(self.stop_signal.number))
+        self.reporter.error_rates(scores)
+        position.note_losses(valid)
+        self.dev_errors.note(finished, scores)
         position.start_epoch(finished + 1)
         self._save_epoch(finished)
 
     def _save_epoch(self, epoch: int) -> None:
-        self.saver.save(f"epoch-{epoch}.pt", also_as=self.position.best_files(epoch))
+        self.journal.restore_if_deleted()
+        best = self.position.best_files(epoch) + [BEST_FILE] * (self.dev_errors.best_epoch == epoch)
+        self.saver.save(f"epoch-{epoch}.pt", also_as=best)
 
     def _validate(self) -> float | None:
-        if not self.data.dev_splits:
+        if not self.dev_errors.sets:
             return None
-        # A scheduler's SIGKILL follows its SIGTERM too soon to wait for the end of a validation.
-        batches = takewhile(lambda _: not self.stop_signal.number, self.ranks.watchdog.steps(self._dev_batches()))
+        batches = takewhile(lambda _: not self._is_stopping(), self._dev_batches())
         totals, incidents = validate(self.step, map(self.examples, batches))
         self._stop_on(self.ranks.gather(self.stop_signal.number))
         self.reporter.incidents(incidents)
@@ -258,11 +265,16 @@ class Trainer:
         self.journal.restore_if_deleted()
         return totals.per_frame().get("loss")
 
+    def _is_stopping(self) -> bool:
+        """Asked before each dev batch: a scheduler's SIGKILL follows its SIGTERM too soon to wait for the last."""
+        self.ranks.watchdog.begin_step()
+        return bool(self.stop_signal.number)
+
     def _dev_batches(self) -> Iterator[Batch]:
         rank, world_size = self.ranks.rank, self.ranks.world_size
-        for split in self.data.dev_splits:
+        for data, split in self.dev_errors.sets.values():
             yield from eval_batches(
-                self.data,
+                data,
                 split,
                 self.config.data,
                 rank=rank,

@@ -87,12 +87,18 @@ class Watchdog:
             ended.set()
 
     def steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """From asking for a batch until `commit`, nothing that a checkpoint holds changes, so it can be abandoned."""
-        self._begin_step()
+        """`batches`, where asking for the next one begins a step."""
+        self.begin_step()
         for batch in batches:
             yield batch
-            self._begin_step()
+            self.begin_step()
         self.commit()
+
+    def begin_step(self) -> None:
+        """From here until `commit`, nothing that a checkpoint holds changes, so the work can be abandoned."""
+        self._switch_to("working")
+        self._longest_before, self._longest_now = self._longest_now * self._training, 0.0
+        self._training = self._can_abandon = True
 
     def commit(self) -> None:
         self._can_abandon = not self._training
@@ -138,11 +144,6 @@ class Watchdog:
     @property
     def _idle(self) -> float:
         return self._clock - self._since
-
-    def _begin_step(self) -> None:
-        self._switch_to("working")
-        self._longest_before, self._longest_now = self._longest_now * self._training, 0.0
-        self._training = self._can_abandon = True
 
     def _switch_to(self, activity: str) -> str:
         earlier, self._activity = self._activity, activity

@@ -63,6 +63,7 @@ class Saver:
     folder: Callable[[], Path]
     saved_step: int  # this and `failed_saves` are the same on all ranks
     failed_saves: int = 0
+    parts: list[Any] = dataclasses.field(default_factory=list)  # others whose `state_dict()` goes into checkpoints
 
     def __post_init__(self) -> None:
         self._written_step = self.saved_step
@@ -125,6 +126,8 @@ class Saver:
         step, unhealthy_steps = self.position.step, self.step.guard.unhealthy_steps
         contents = run_contents(self.step, self.position, self.average, self.batches_per_epoch)
         contents.update(model_contents(self.step.model, self.tokenizer, self.language))
+        for part in self.parts:
+            contents.update(part.state_dict())
         if unhealthy_steps:
             healthy = self.snapshots.newest_before(step - unhealthy_steps)
             put_healthy_state_first(contents, healthy)

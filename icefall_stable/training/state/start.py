@@ -33,6 +33,7 @@ class Start:
     unusable: dict[Path, Incident] = field(default_factory=dict)
     superseded: list[Path] = field(default_factory=list)
     repairs: list[Incident] = field(default_factory=list)  # made to its weights, once they are loaded
+    changes: list[Incident] = field(default_factory=list)  # of data and machine, since it was written
     lacks_epoch_file: bool = False  # it was written at the end of an epoch, whose own file could not be
 
     @property
