@@ -1,0 +1,127 @@
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from icefall_stable.cli.main import main
+from icefall_stable.decoding.scoring import Result, compare_errors, score_results
+from tests.data.corpus import write_audio, write_prepared
+
+REFERENCES = {
+    "text": "a ONE TWO THREE\nb FOUR FIVE\r\n\nc SIX\n",
+    "ids.csv": '\ufeffResults\nID;Speaker;Text\na;x;ONE TWO THREE\n;;\nb;y;"FOUR FIVE"\nc;y;SIX\n',
+    "audio.tsv": "audio\ttext\nwav/a.wav\tONE TWO THREE\nwav/b.wav\tFOUR FIVE\nwav/c.wav\tSIX\n",
+    "recogs.txt": "a:\tref=['ONE', 'TWO', 'THREE']\na:\thyp=[]\nb:\tref=['FOUR', 'FIVE']\nc:\tref=['SIX']\n",
+}
+HYPOTHESES = {
+    "kaldi": "c\nb FOUR FIVE\na ONE THREE\n",
+    "names": "my clips/a.wav\tONE THREE\nmy clips/b.wav\tFOUR FIVE\nmy clips/c.wav\t\n",
+    "recogs": "a:\tref=['X']\na:\thyp=['ONE', 'THREE']\nb:\thyp=['FOUR', 'FIVE']\nc:\thyp=[]\n",
+    "json": "".join(
+        json.dumps({"format_version": 1, "path": f"x/{name}.flac", **more}) + "\n"
+        for name, more in [("a", {"text": "ONE THREE"}), ("b", {"text": "FOUR FIVE"}), ("c", {"error": "damaged"})]
+    ),
+}
+
+
+@pytest.fixture
+def score(tmp_path, capsys):
+    def run(*flags, status=0, **files):
+        for name, text in files.items():
+            (tmp_path / name).write_text(text)
+        assert main(["score", *(str(tmp_path / name) for name in files), *flags]) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in flags else printed.out + printed.err
+
+    return run
+
+
+@pytest.mark.parametrize(("reference", "hypotheses"), list(itertools.product(REFERENCES, HYPOTHESES)))
+def test_every_pair_of_forms_gives_the_same_rates(score, reference, hypotheses):
+    (system,) = score("--json", **{reference: REFERENCES[reference], "hyp": HYPOTHESES[hypotheses]})["systems"]
+    assert (system["wer"], system["cer"]) == pytest.approx((100 * 2 / 6, 100 * 6 / 22))
+
+
+def test_speakers_come_from_a_column_or_from_utt2spk(score, tmp_path):
+    in_table = score("--json", ref=REFERENCES["ids.csv"], hyp=HYPOTHESES["kaldi"])["systems"][0]["speakers"]
+    assert {name: (round(own["wer"]), own["utterances"]) for name, own in in_table.items()} == {
+        "x": (33, 1),
+        "y": (33, 2),
+    }
+    (tmp_path / "utt2spk").write_text("a x\nb y\nc y\n")
+    assert score("--json", text=REFERENCES["text"], hyp=HYPOTHESES["kaldi"])["systems"][0]["speakers"] == in_table
+
+
+def test_missing_and_extra_hypotheses_are_counted_and_named(score):
+    printed = score(text=REFERENCES["text"], hyp="a ONE TWO THREE\nz ONE\n")
+    assert "WER 50.00%" in printed
+    assert "lacks 2, whose words count as deletions, such as b" in printed
+    assert "1 have no reference and are not scored, such as z" in printed
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"hyp": "x ONE\n"}, "No id in"),
+        ({"hyp": "a ONE\na TWO\n"}, "2 transcripts for a"),
+        ({"hyp": "x/a.wav\tONE\ny/a.wav\tTWO\n"}, "two transcripts for a"),
+        ({"hyp": "\n"}, "no transcripts"),
+        ({"hyp.csv": "a,ONE\n"}, "no header"),
+        ({"hyp": "id,text\na,ONE, TWO\n"}, "line 2: more cells than columns"),
+        ({"hyp": "a:\thyp=['ONE']\nb:\thyp=[exit()]\n"}, "line 2"),
+    ],
+)
+def test_a_file_that_cannot_be_paired_is_refused(score, files, message):
+    assert message in score(status=2, text=REFERENCES["text"], **files)
+
+
+def test_a_difference_of_case_gets_a_hint_and_language_removes_it(score):
+    files = {"text": "a One, two.\n", "hyp": "a ONE TWO\n"}
+    assert "the WER of 100.00% would be 0.00%" in score(**files)
+    assert "WER 0.00%" in score("--language", "en", **files)
+
+
+def test_a_script_without_spaces_leads_with_cer():
+    assert str(score_results([Result("a", "今天天气很好", "今天天气不好")])).startswith("CER 16.67%")
+
+
+def test_the_paired_test_gives_the_sign_tests_chance_and_sees_through_hard_utterances(score):
+    assert compare_errors([1] * 6, [0] * 6, [5] * 6).p_value == pytest.approx(2 / 2**6, abs=0.006)
+    hard = np.random.default_rng(0).integers(1, 20, 40)
+    comparison = compare_errors(hard.tolist(), (hard - 1).tolist(), [20] * 40)
+    assert (comparison.difference, *comparison.interval) == pytest.approx((-5, -5, -5))
+    lines = lambda text: "".join(f"u{n} {text}\n" for n in range(10))  # noqa: E731
+    assert "-50.00 points" in (printed := score(text=lines("A B"), first=lines("A"), second=lines("A B")))
+    assert "The second is better" in printed
+    assert "p = 1.0000. This data does not tell" in score(text=lines("A B"), first=lines("A"), second=lines("B"))
+
+
+def decode(*flags):
+    return main(["decode", *map(str, flags)])
+
+
+def test_decode_takes_a_table_and_counts_what_it_cannot_read(tone_checkpoint, tmp_path, capsys):
+    rows = [f"{write_audio(tmp_path / f'{n}.wav', 'ONE TWO SIX', seed=n).name},One two six.,test" for n in range(3)]
+    (tmp_path / "mine.csv").write_text("\n".join(["audio,text,split", *rows, "gone.wav,Four five six.,dev"]))
+    flags = [tmp_path / "mine.csv", "--checkpoint", tone_checkpoint, "--exp-dir", tmp_path]
+    assert decode(*flags) == decode(*flags, "--splits", "test") == 0
+    whole, test = capsys.readouterr().out.splitlines()
+    assert whole.startswith("mine: WER 25.00%")
+    assert whole.endswith("4 utterances, 12 words, 1 not decoded)")
+    assert test.startswith("mine-test: WER 0.00%")
+    assert decode(*flags, "--splits", "eval") == 2
+    assert decode(*flags, "--language", "none") == 0
+    assert "would be 25.00%" in capsys.readouterr().err
+    assert decode(*flags, "--language", "en+cased") == 0
+    assert "mine-uncased: WER 25.00%" in capsys.readouterr().out
+
+
+def test_results_for_another_file_of_the_same_name_or_other_data_are_not_replaced(tone_checkpoint, tones, tmp_path):
+    other = write_prepared(tmp_path / "other", {"test": [("a", "ONE", np.zeros((50, 80)))]})
+    for name, data in [("first", tones), ("second", tones), ("first", other), ("second", tones), ("first", tones)]:
+        (tmp_path / name).mkdir(exist_ok=True)
+        shutil.copy(tone_checkpoint, tmp_path / name / "pretrained.pt")
+        assert decode("--checkpoint", tmp_path / name / "pretrained.pt", "--data-dir", data, "--exp-dir", tmp_path) == 0
+    assert len(list(tmp_path.glob("greedy_search/recogs-test-pretrained-*"))) == 3
