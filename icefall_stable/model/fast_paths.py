@@ -36,6 +36,11 @@ def can_fuse(x: Tensor) -> bool:
     return _suits_kernels(x) and _fused.get() and not _cpu_autocast() and not x.requires_grad
 
 
+def can_fuse_on_gpu(x: Tensor) -> bool:
+    """Whether to use the forms that save a GPU launches and memory traffic."""
+    return x.is_cuda and (is_compiling() or (_fused.get() and not torch.jit.is_tracing()))
+
+
 def can_drop_natively(x: Tensor) -> bool:
     return _suits_kernels(x) and _native_dropout.get()
 
