@@ -14,7 +14,7 @@ import lilcom
 import numpy as np
 
 from icefall_stable.data.audio import SAMPLE_RATE, Channel, change_speed, read_audio
-from icefall_stable.data.mixed_cuts import mix_audio, mix_features
+from icefall_stable.data.mixed_cuts import mix_audio, mix_features, require_safe_storage
 from icefall_stable.data.supervisions import Cut, audible_tracks, cut_duration, spoken_channels, spoken_supervisions
 from icefall_stable.features.fbank import FBANK, FEATURE_DIM, FRAME_SHIFT, Fbank, compute_fbank, count_frames
 from icefall_stable.features.front_end import FrontEnd
@@ -25,7 +25,6 @@ _CHUNK_FRAMES = 500  # fixed by lhotse's lilcom_chunky format
 _TICK_POWER = -5  # values are stored to within 2 ** -6, as in icefall
 _FRAME_TOLERANCE = 2
 _AUDIO_FRAME_TOLERANCE = 50
-_READ_BY_LHOTSE = ("lilcom_files", "numpy_hdf5", "lilcom_hdf5", "chunked_lilcom_hdf5")
 _FBANK_TYPES = ("kaldi-fbank", "kaldifeat-fbank", "fbank")  # lhotse's names for implementations of Kaldi's
 _FOLDERS_ABOVE = 4
 
@@ -57,15 +56,11 @@ def require_usable_features(cut: Cut) -> None:
         kind, rate = stored.get("type", "fbank"), stored.get("sampling_rate", SAMPLE_RATE)
         bins, shift = stored.get("num_features", FEATURE_DIM), stored["frame_shift"]
         if kind not in _FBANK_TYPES or (rate, bins) != (SAMPLE_RATE, FEATURE_DIM) or abs(shift - FRAME_SHIFT) > 1e-6:
-            problem = (
+            raise ValueError(
                 f"its stored features are {kind} of {rate} Hz audio, with {bins} bins and frames {shift} s apart, and "
-                f"the model needs kaldi-fbank of {SAMPLE_RATE} Hz audio, with {FEATURE_DIM} bins and {FRAME_SHIFT} s"
+                f"the model needs kaldi-fbank of {SAMPLE_RATE} Hz audio, with {FEATURE_DIM} bins and {FRAME_SHIFT} s; "
+                "use --on-the-fly-feats true, or run `icefall-stable prepare` on the manifest"
             )
-        elif stored["storage_type"] not in ("lilcom_chunky", "numpy_files", *_READ_BY_LHOTSE):
-            problem = f"features stored as {stored['storage_type']!r} are not read"
-        else:
-            continue
-        raise ValueError(f"{problem}; use --on-the-fly-feats true, or run `icefall-stable prepare` on the manifest")
 
 
 def describe_failure(error: Exception) -> str:
@@ -178,7 +173,7 @@ def _stored_features(cut: Cut, manifest_dir: Path, num_frames: int) -> np.ndarra
     require_usable_features(cut)
     if "tracks" in cut:
         return mix_features(cut, lambda path: locate(path, manifest_dir))
-    stored = cut["features"]
+    require_safe_storage(stored := cut["features"])
     kind, key, path = stored["storage_type"], stored["storage_key"], locate(stored["storage_path"], manifest_dir)
     if (first := round((cut["start"] - stored["start"]) / FRAME_SHIFT)) < -_FRAME_TOLERANCE:
         raise ValueError(f"it starts at {cut['start']} s, before its stored features do")

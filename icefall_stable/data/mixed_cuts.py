@@ -16,6 +16,13 @@ Locator = Callable[[str], Path]
 
 # The others start a program or need a package of their own.
 _TRANSFORMS = ("Speed", "Resample", "Volume", "ReverbWithImpulseResponse", "Clipping")
+# The others can run a command, fetch an address or unpickle.
+_STORAGE = ("lilcom_chunky", "lilcom_files", "numpy_files", "numpy_hdf5", "lilcom_hdf5", "chunked_lilcom_hdf5")
+
+
+def require_safe_storage(features: dict[str, Any]) -> None:
+    if (kind := features["storage_type"]) not in _STORAGE:
+        raise ValueError(f"features stored as {kind!r} are not read; use --on-the-fly-feats true or prepare them again")
 
 
 def mix_audio(cut: Cut, locate: Locator) -> np.ndarray:
@@ -28,7 +35,7 @@ def mix_audio(cut: Cut, locate: Locator) -> np.ndarray:
 
 
 def mix_features(cut: Cut, locate: Locator) -> np.ndarray:
-    """(T, 80) from the stored features of the tracks, whose kinds of storage the caller has checked."""
+    """(T, 80) from the stored features of the tracks."""
     return _build(cut, locate, without="recording").load_features()
 
 
@@ -48,6 +55,8 @@ def _build(cut: Cut, locate: Locator, without: str) -> Any:
             copy["channel"] = spoken_channels(value) or value["channel"]
         if "source" in copy and copy.get("type") != "file":
             raise ValueError(f"its audio is of type {copy.get('type')!r}, and only files are read; save it as a file")
+        if "storage_type" in copy:
+            require_safe_storage(copy)
         for key in copy.keys() & {"source", "storage_path"}:
             if not (path := locate(copy[key])).exists():
                 raise ValueError(f"{path} does not exist")
