@@ -65,6 +65,7 @@ class DataConfig:
     speed_copies: bool = option(True, "train on the speed-perturbed copies too, where they are prepared")
     reverb_probability: float = option(0.0, "chance that a cut is heard across a random room", minimum=0, maximum=1)
     narrowband_probability: float = option(0.0, "chance that a cut is heard over a telephone", minimum=0, maximum=1)
+    subset: str | None = option(None, "the splits to train on, such as XL or a,b (default: those named train)")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -15,6 +15,12 @@ from icefall_stable.data.cuts import cut_text
 from icefall_stable.data.manifest import MANIFEST_NAME, CutIndex
 from icefall_stable.data.records import split_role
 from icefall_stable.data.tokenizer import Tokenizer
+from icefall_stable.data.training_splits import (
+    named_splits,
+    refuse_other_features,
+    refuse_repeated_cuts,
+    without_copies,
+)
 from icefall_stable.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -113,10 +119,12 @@ class PreparedData:
             )
         self.language: str = self._description.get("language", "none")
         self.splits = list(self.manifests)
-        chosen = _choose_librispeech_parts(self.splits, config)
+        chosen = without_copies(_choose_librispeech_parts(self.splits, config))
         self.train_splits, self.dev_splits, self.test_splits = (
             [split for split in chosen if split_role(split) == role] for role in ("train", "dev", "test")
         )
+        if config.subset:
+            self.train_splits = named_splits(config.subset, self.splits)
         self._cuts: dict[str, CutList] = {}
 
     @functools.cached_property
@@ -143,15 +151,20 @@ class PreparedData:
     @functools.cached_property
     def train_cuts(self) -> CutList:
         if not self.train_splits:
-            raise UserError(f"{self.manifest_dir} has no training split, only {', '.join(self.splits)}. {_REMEDY}.")
-        return CutList([path for split in self.train_splits for path in self.manifests[split]])
+            splits = ", ".join(self.splits)
+            raise UserError(f"{self.manifest_dir} has no split named train, only {splits}. Choose with --subset.")
+        cuts = self._open([path for split in self.train_splits for path in self.manifests[split]])
+        refuse_repeated_cuts(cuts.indexes)
+        return cuts
 
     @functools.cached_property
     def noise_cuts(self) -> CutList | None:
         """MUSAN, if it is to be mixed in."""
         path = self.manifest_dir / NOISE_MANIFEST
         if self.config.enable_musan and not path.is_file():
-            raise UserError(f"There is no {path}. Prepare with --musan true, or train with --enable-musan false.")
+            raise UserError(
+                f"There is no {path}. Prepare with --noise-dir or --musan true, or train with --enable-musan false."
+            )
         return CutList([path]) if path.is_file() and self.config.enable_musan is not False else None
 
     @functools.cached_property
@@ -180,8 +193,14 @@ class PreparedData:
         if split not in self.manifests:
             raise UserError(f"{self.manifest_dir} has no split {split!r}. It has {', '.join(self.splits)}.")
         if split not in self._cuts:
-            self._cuts[split] = CutList(self.manifests[split])
+            self._cuts[split] = self._open(self.manifests[split])
         return self._cuts[split]
+
+    def _open(self, manifests: Sequence[Path]) -> CutList:
+        cuts = CutList(manifests)
+        if not self.config.features_from_audio:
+            refuse_other_features(cuts.indexes)
+        return cuts
 
     def own_tokenizer_path(self) -> Path:
         if "tokenizer" in self._description:
