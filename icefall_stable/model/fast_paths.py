@@ -33,7 +33,16 @@ def is_compiling() -> bool:
 
 
 def can_fuse(x: Tensor) -> bool:
-    return _suits_kernels(x) and _fused.get() and not _cpu_autocast() and not x.requires_grad
+    return can_run_natively(x) and not x.requires_grad
+
+
+def can_rewrite(x: Tensor) -> bool:
+    """Whether a layer may use a backward pass of its own. A compiler or an exporter does better with the plain code."""
+    return not (is_compiling() or torch.jit.is_tracing()) and _fused.get() and x.numel() > 0
+
+
+def can_run_natively(x: Tensor) -> bool:
+    return _suits_kernels(x) and _fused.get() and not _cpu_autocast()
 
 
 def can_fuse_on_gpu(x: Tensor) -> bool:
@@ -59,7 +68,7 @@ def _cpu_autocast() -> bool:
         return torch.is_autocast_cpu_enabled()
 
 
-_KERNEL_TYPES = (torch.float32, torch.int64)
+_KERNEL_TYPES = (torch.float32, torch.int64, torch.bool)
 
 
 def run_kernel(name: str, *args: Tensor | int | float | None) -> None:

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from icefall_stable.model.fast_paths import can_run_natively
+from icefall_stable.model.zipformer import native
 from icefall_stable.model.zipformer.blocks import starting_at
 from icefall_stable.model.zipformer.config import StackSizes
 from icefall_stable.model.zipformer.context import Context, Past, after
@@ -61,6 +63,9 @@ class AttentionWeights(nn.Module):
         self, queries: Tensor, keys: Tensor, askers: Tensor, positions: Tensor | None, hidden: Tensor, penalise: bool
     ) -> Tensor:
         scores = _by_head(queries, self.heads) @ _by_head(keys, self.heads).transpose(2, 3)
+        if can_run_natively(scores):
+            penalty = (SCORE_LIMIT, SCORE_PENALTY) if penalise else None
+            return native.AttentionWeights.apply(scores, askers, positions, hidden, HIDDEN_SCORE, penalty)
         if positions is not None:
             by_offset = _by_head(askers, self.heads) @ _by_head(positions.unsqueeze(0), self.heads).transpose(2, 3)
             scores = scores + _by_key(by_offset)

@@ -1,38 +1,18 @@
 """The small parts of a Zipformer. Channels are always the last axis."""
 
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icefall_stable.model.fast_paths import can_run_natively
+from icefall_stable.model.zipformer import native
 from icefall_stable.model.zipformer.regularisers import keep_within, ramp
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv1d, nn.Conv2d, "Linear")
 
 DROPOUT = ramp(0.3, 0.1)
 _LEAST_BYPASS = ramp(0.9, 0.2)
-
-
-@dataclass(frozen=True)
-class Swoosh:
-    """softplus(x - shift) - 0.08 x - offset."""
-
-    shift: float
-    offset: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.softplus(x - self.shift) - 0.08 * x - self.offset
-
-    def then_linear(self, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The activation, a dropout mask (N, 1, C) and a linear layer."""
-        x = self(x)
-        return F.linear(x if mask is None else x * mask, weight, bias)
-
-
-SWOOSH_L = Swoosh(4.0, 0.035)
-SWOOSH_R = Swoosh(1.0, 0.313261687)
 
 
 class Linear(nn.Linear):
@@ -74,6 +54,8 @@ class BiasNorm(nn.Module):
 
     def forward(self, x: Tensor, count: float | None = None) -> Tensor:
         log_scale = keep_within(self.log_scale, -1.5, 1.5, count)
+        if can_run_natively(x):
+            return native.BiasNorm.apply(x, self.bias, log_scale)
         return x * ((x - self.bias).square().mean(-1, keepdim=True).rsqrt() * log_scale.exp())
 
 

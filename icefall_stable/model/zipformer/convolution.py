@@ -4,10 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icefall_stable.model.zipformer.blocks import SWOOSH_R, starting_at
+from icefall_stable.model.fast_paths import can_run_natively
+from icefall_stable.model.zipformer import native
+from icefall_stable.model.zipformer.blocks import starting_at
 from icefall_stable.model.zipformer.config import StackSizes
 from icefall_stable.model.zipformer.context import Context, Past
 from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, ramp
+from icefall_stable.model.zipformer.swoosh import SWOOSH_R
 
 _BALANCE_GATE = Balancer((ramp(0.05, 0.025, 8000), 1.0), (1.5, ramp(5.0, 10.0, 8000)))
 _BALANCE_CONVOLVED = Balancer((ramp(0.1, 0.05, 8000), 1.0), (ramp(0.2, 0.5), 10.0))
@@ -23,6 +26,9 @@ class Depthwise(nn.Conv1d):
     def forward(self, x: Tensor, zeros: tuple[int, int] | None = None) -> Tensor:
         """`zeros` are the frames of padding before and after. By default the kernel is centred."""
         before, behind = zeros or (self.kernel_size[0] // 2,) * 2
+        if can_run_natively(x):
+            weight = self.weight.transpose(1, 2)
+            return native.Depthwise.apply(x.unsqueeze(2), weight, self.bias, (before, behind)).squeeze(2)
         x = x.transpose(1, 2)
         x = x if before == behind else F.pad(x, (before - behind, 0))
         return F.conv1d(x, self.weight, self.bias, padding=behind, groups=self.groups).transpose(1, 2)

@@ -4,18 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icefall_stable.model.zipformer.blocks import (
-    DROPOUT,
-    SWOOSH_L,
-    SWOOSH_R,
-    BiasNorm,
-    add_branch,
-    keep_mask,
-    starting_at,
-)
+from icefall_stable.model.fast_paths import can_run_natively
+from icefall_stable.model.zipformer import native
+from icefall_stable.model.zipformer.blocks import DROPOUT, BiasNorm, add_branch, keep_mask, starting_at
 from icefall_stable.model.zipformer.context import Past
 from icefall_stable.model.zipformer.layer import BALANCE_HIDDEN
 from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, ramp, scale_gradient
+from icefall_stable.model.zipformer.swoosh import SWOOSH_L, SWOOSH_R
 
 BINS = 19  # what is left of the 80
 LOOK_AHEAD = 3  # frames, in ConvNeXt
@@ -31,6 +26,9 @@ _WHITEN_OUTPUT = Whiten(ramp(4.0, 8.0), strength=0.02)
 
 class ImageConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
+        if can_run_natively(x) and not (self.in_channels == 1 and x.requires_grad):
+            x = F.pad(x, (0, 0, self.padding[1], self.padding[1])) if self.padding[1] else x
+            return native.Conv3x3.apply(x, self.weight, self.bias, self.stride)
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
@@ -39,6 +37,8 @@ class ImageDepthwise(nn.Conv2d):
         super().__init__(channels, channels, 2 * LOOK_AHEAD + 1, groups=channels)
 
     def forward(self, x: Tensor, zero_frames: int = LOOK_AHEAD) -> Tensor:
+        if can_run_natively(x):
+            return native.Depthwise.apply(x, self.weight.squeeze(1), self.bias, (zero_frames, zero_frames))
         y = F.conv2d(
             x.permute(0, 3, 1, 2), self.weight, self.bias, padding=(zero_frames, LOOK_AHEAD), groups=self.groups
         )

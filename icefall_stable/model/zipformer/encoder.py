@@ -23,6 +23,7 @@ from icefall_stable.model.zipformer.stack import DownsampledStack, Stack
 from icefall_stable.transfer import to_device
 
 _PADDING = math.log(1e-10)  # lhotse's
+_LEAST_FRAMES = FRAMES_LOST + 2  # the feature frames under one frame of the stacks
 _POSITION_DROPOUT = 0.15
 _CHANNEL_MASK_RATE = 0.125
 
@@ -78,10 +79,11 @@ class Zipformer(StreamingEncoder):
         count = self.config.batch_count(self.progress.step) if self.training else None
         on_device = to_device(lengths, features.device)
         features = features.masked_fill(padding_mask(on_device, features.size(1)).unsqueeze(2), _PADDING)
+        if (missing := _LEAST_FRAMES - features.size(1)) > 0:
+            features = F.pad(features, (0, 0, 0, missing), value=_PADDING)
         x = self.encoder_embed(features, count)
-        # A frame is real if the nine feature frames under it are.
         frames = torch.arange(x.size(1), device=x.device)
-        padding = 2 * frames + FRAMES_LOST + 2 > on_device.unsqueeze(1)
+        padding = 2 * frames + _LEAST_FRAMES > on_device.unsqueeze(1)
         contexts = self._contexts(frames, padding, self._draw_chunking(), count)
         channel_draws = None if count is None else keep_mask(x, (2, x.size(0), 1, 1), _CHANNEL_MASK_RATE)
         return self._run_stacks(x, contexts, channel_draws, None), self.output_frames(lengths)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from icefall_stable.model.zipformer.attention import AttentionWeights, NonlinearAttention, SelfAttention
-from icefall_stable.model.zipformer.blocks import SWOOSH_L, BiasNorm, Bypass, add_branch, starting_at
+from icefall_stable.model.zipformer.blocks import BiasNorm, Bypass, add_branch, starting_at
 from icefall_stable.model.zipformer.config import StackSizes
 from icefall_stable.model.zipformer.context import Context, Past
 from icefall_stable.model.zipformer.convolution import Convolution
 from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, ramp
+from icefall_stable.model.zipformer.swoosh import SWOOSH_L
 
 BALANCE_HIDDEN = Balancer((0.3, 1.0), (0.75, 5.0))
 _WHITEN_FEED_FORWARD = Whiten(ramp(7.5, 15.0))

@@ -15,6 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from icefall_stable.model.fast_paths import can_run_natively
+from icefall_stable.model.zipformer import native
+
 
 class Schedule:
     """Piecewise linear through (count, value) points, and constant outside them."""
@@ -92,17 +95,21 @@ def _balance(
     With a and b the signs of the two violations and z = (x - mean) / std, h is proportional to
     (a + b mean std / rms²) + (b std² / rms² - a mean / std) z, so its RMS needs no second pass over x.
     """
-    axes = tuple(range(x.dim() - 1))
-    x = x.float()
-    mean = x.mean(axes)
-    centred = x - mean
-    true_std = centred.square().mean(axes).sqrt()
+    if on_kernels := can_run_natively(x):
+        x = x.contiguous()
+        variance, mean = native.column_moments(x)
+    else:
+        x = x.float()
+        variance, mean = torch.var_mean(x, tuple(range(x.dim() - 1)), unbiased=False)
+    true_std = variance.sqrt()
     std = true_std.clamp(min=1e-10)
     ratio, rms = mean / std, torch.hypot(mean, std)
     skewed, pull = _excess(ratio, ratio_limits).sign(), _excess(rms, rms_limits).sign() * std / rms.square()
     offset, slope = torch.addcmul(skewed, pull, mean), pull - skewed * ratio / std
     scale = strength / torch.hypot(offset, slope * true_std).clamp(min=1e-20)
-    return torch.addcmul(grad, grad.abs(), centred.mul_(slope * scale).add_(offset * scale))
+    if on_kernels:
+        return native.balance(x, grad, mean, offset * scale, slope * scale)
+    return torch.addcmul(grad, grad.abs(), torch.addcmul(offset * scale, x - mean, slope * scale))
 
 
 @dataclass(frozen=True)
