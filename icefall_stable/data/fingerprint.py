@@ -16,6 +16,7 @@ from icefall_stable.console import track
 from icefall_stable.data.cuts import Cut, cut_text
 from icefall_stable.data.manifest import SPEED_COPY, read_lines
 from icefall_stable.data.prepared import PreparedData
+from icefall_stable.data.supervisions import cut_duration
 from icefall_stable.files import atomic_path
 
 _CACHED_FROM_BYTES = 1 << 20  # a smaller manifest is read in under a second
@@ -76,7 +77,7 @@ def _read(manifest: Path) -> Fingerprint:
 
 
 def _keys(cut: Cut) -> tuple[int, int]:
-    seconds = cut["duration"]
+    seconds = cut_duration(cut)
     label = label_key(cut["id"], seconds, cut_text(cut))
     if checksum := (cut.get("custom") or {}).get("features_checksum"):
         return label, _hash(checksum.rpartition(":")[2], f"{cut['start']:.2f} {seconds:.2f}")

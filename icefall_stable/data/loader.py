@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from icefall_stable.data import cuts as _cuts
 from icefall_stable.data.augment import (
     NOISE_PROBABILITY,
     NOISE_SNR_DB,
@@ -19,7 +18,7 @@ from icefall_stable.data.augment import (
 )
 from icefall_stable.data.batch import Batch, Rejected
 from icefall_stable.data.config import DataConfig
-from icefall_stable.data.cuts import cut_text, describe_failure, load_features
+from icefall_stable.data.cuts import cut_text, describe_failure, load_audio, load_features
 from icefall_stable.data.prepared import CutList, PreparedData
 from icefall_stable.data.sampling import plan_sorted_batches
 from icefall_stable.data.schedule import Schedule
@@ -31,7 +30,6 @@ from icefall_stable.features.front_end import FrontEnd
 logger = logging.getLogger(__name__)
 
 _FEWEST_BATCHES_FOR_WORKERS = 16  # a short evaluation ends before workers would have started
-_load_audio = vars(_cuts).get("load_audio") or vars(_cuts)["_load_audio"]
 _AUGMENTATION = 1  # a random stream apart from the schedule's
 _CUTS_TRIED_FOR_AUDIO = 5
 
@@ -157,9 +155,7 @@ def _load_cuts(
             cut = json.loads(index.line(line))
             cut_id, text = str(cut["id"]), cut_text(cut)
             if generator and (effects := draw_effects(config, generator)):
-                samples = functools.reduce(
-                    lambda x, effect: effect(x), effects, _load_audio(cut, index.manifest.parent)
-                )
+                samples = functools.reduce(lambda x, effect: effect(x), effects, load_audio(cut, index.manifest.parent))
                 features.append(front_end(samples).numpy())
             else:
                 features.append(load_features(cut, index.manifest.parent, config.features_from_audio, front_end))
@@ -176,7 +172,7 @@ def _require_audio(data: PreparedData) -> None:
     cuts = data.train_cuts
     for index, line in map(cuts.place, range(0, len(cuts), len(cuts) // _CUTS_TRIED_FOR_AUDIO + 1)):
         try:
-            _load_audio(json.loads(index.line(line)), index.manifest.parent)
+            load_audio(json.loads(index.line(line)), index.manifest.parent)
             return
         except Exception as error:
             failure = describe_failure(error)
