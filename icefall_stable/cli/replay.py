@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from icefall_stable.errors import UserError
+from icefall_stable.model.speed import tune_gpu
 from icefall_stable.training.diagnose.dumps import Dump, read_dump
 from icefall_stable.training.diagnose.replay import Finding, replay
 from icefall_stable.training.process import check_device_can_run, choose_device
@@ -38,7 +39,8 @@ def run(args: argparse.Namespace) -> None:
     for incident in dump.incidents:
         print(f"  {incident.describe()}")
     print(f"Replayed on {device} in {precision}:")
-    findings = replay(dump, Objective(model, loss, precision))
+    with tune_gpu():  # as in training
+        findings = replay(dump, Objective(model, loss, precision))
     for finding in findings:
         _print_finding(finding, dump)
     if not findings:

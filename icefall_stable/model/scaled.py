@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icefall_stable.model.scaled_groups import scaled
+
 _INITIAL_STD = 0.1  # Eve holds the RMS of every weight near this; the log-scales carry the magnitudes
 
 
@@ -25,10 +27,10 @@ class Scaled(nn.Module):
         self.register_parameter("bias_scale", nn.Parameter(torch.tensor(math.log(initial_scale))) if bias else None)
 
     def get_weight(self) -> Tensor:
-        return self.weight * self.weight_scale.exp()
+        return scaled(self.weight, self.weight_scale)
 
     def get_bias(self) -> Tensor | None:
-        return None if self.bias is None or self.bias_scale is None else self.bias * self.bias_scale.exp()
+        return None if self.bias is None or self.bias_scale is None else scaled(self.bias, self.bias_scale)
 
     def extra_repr(self) -> str:
         return f"weight={tuple(self.weight.shape)}, bias={self.bias is not None}"

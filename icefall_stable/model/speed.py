@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def tune_process() -> ExitStack:
     """Keep freed memory for the next step instead of faulting it in again, and flush denormal numbers to zero.
 
-    Both start at once. Used in a `with` statement, it brings denormals back at the end of the block.
+    Both start at once, as does `tune_gpu`. The end of a `with` block undoes all but the first.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -28,6 +28,19 @@ def tune_process() -> ExitStack:
     undo = ExitStack()
     undo.callback(_flush_denormals, bool(torch.tensor(1e-30) * 1e-10 == 0))
     _flush_denormals(True)
+    undo.enter_context(tune_gpu())
+    return undo
+
+
+def tune_gpu() -> ExitStack:
+    """Let float32 products use tensor cores (TF32), and keep attention from cuDNN, which plans anew for each shape."""
+    undo, backend = ExitStack(), torch.backends.cuda
+    if torch.cuda.is_available():
+        undo.callback(setattr, backend.matmul, "allow_tf32", backend.matmul.allow_tf32)
+        backend.matmul.allow_tf32 = True
+        if hasattr(backend, "enable_cudnn_sdp"):
+            undo.callback(backend.enable_cudnn_sdp, backend.cudnn_sdp_enabled())
+            backend.enable_cudnn_sdp(False)
     return undo
 
 
@@ -40,6 +53,18 @@ def compile_layers(model: Transducer) -> None:
         logger.info("--compile has no effect in float32 on the CPU, where the native kernels are faster.")
     for layer in layers:
         layer.compile(dynamic=True)
+
+
+def uncompile_layers(model: Transducer) -> bool:
+    """Go back to the layers as they were. Returns whether any had been compiled."""
+    compiled = [layer for layer in model.encoder.repeated_layers() if getattr(layer, "_compiled_call_impl", None)]
+    for layer in compiled:
+        layer._compiled_call_impl = None
+    return bool(compiled)
+
+
+def is_compiler_failure(error: BaseException) -> bool:
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton"))
 
 
 def _flush_denormals(enabled: bool) -> None:

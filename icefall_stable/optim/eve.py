@@ -11,6 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from icefall_stable.native.library import Library, load_library
+from icefall_stable.optim.rows import layout_of
+
+_TENSORS_PER_FLAT_COPY = 128  # which bounds the extra memory
 
 
 class Eve(Optimizer):
@@ -60,6 +63,8 @@ class Eve(Optimizer):
             for (step, *_), tensors in self._count_step(group["params"]).items():
                 if _suits_kernel(tensors) and (library := load_library("optim")):
                     _native_update(library, tensors, step, group)
+                elif _suits_fused_adam(tensors):
+                    _gpu_update(tensors, step, group)
                 else:
                     _batched_update(tensors, step, group)
         return loss
@@ -114,6 +119,35 @@ def _native_update(library: Library, tensors: list[tuple[Tensor, ...]], step: in
         *_bounds(group["scalar_min"], group["scalar_max"]),
     )
     library.call("eve_step", torch.frombuffer(table, dtype=torch.int64), len(tensors), *map(float, settings))
+
+
+def _suits_fused_adam(tensors: list[tuple[Tensor, ...]]) -> bool:
+    first = tensors[0][0]
+    if not first.is_cuda or first.dtype != torch.float32 or torch.__version__ < "2.4":
+        return False
+    return all(tensor.is_contiguous() for entry in tensors for tensor in entry)
+
+
+def _gpu_update(tensors: list[tuple[Tensor, ...]], step: int, group: dict[str, Any]) -> None:
+    """The decay on flat copies, then torch's fused Adam, which reads and writes each tensor once."""
+    params, grads, means, squares = map(list, zip(*tensors, strict=True))
+    scalars, large = ([param for param in params if (param.numel() == 1) == single] for single in (True, False))
+    for start in range(0, len(large) if group["weight_decay"] else 0, _TENSORS_PER_FLAT_COPY):
+        some = large[start : start + _TENSORS_PER_FLAT_COPY]
+        layout = layout_of(tuple(param.shape for param in some), some[0].device)
+        rows = layout.pack(some)
+        rows.mul_(layout.spread(layout.sums(rows.square()) > layout.sizes * group["target_rms"] ** 2))
+        torch._foreach_add_(some, layout.unpack(rows), alpha=-group["weight_decay"])
+
+    steps = [torch.full((), float(step), device=params[0].device)] * len(params)
+    settings = dict(zip(("beta1", "beta2"), group["betas"], strict=True), lr=group["lr"], eps=group["eps"])
+    torch._fused_adam_(
+        params, grads, means, squares, [], steps, **settings, weight_decay=0.0, amsgrad=False, maximize=False
+    )
+    if scalars and group["scalar_min"] is not None:
+        torch._foreach_clamp_min_(scalars, group["scalar_min"])
+    if scalars and group["scalar_max"] is not None:
+        torch._foreach_clamp_max_(scalars, group["scalar_max"])
 
 
 def _batched_update(tensors: list[tuple[Tensor, ...]], step: int, group: dict[str, Any]) -> None:

@@ -4,15 +4,17 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icefall_stable.model.conformer.functions import NO_DROPOUT, AddDropout, Mask
-from icefall_stable.model.fast_paths import can_drop_natively, is_compiling
+from icefall_stable.model.conformer.lean import LeanBasicNorm, LeanDoubleSwish
+from icefall_stable.model.fast_paths import can_drop_natively, can_fuse_on_gpu, is_compiling
 
 
 class DoubleSwish(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x * torch.sigmoid(x - 1.0)
+        return LeanDoubleSwish.apply(x) if _is_lean(x) else x * torch.sigmoid(x - 1.0)
 
 
 class BasicNorm(nn.Module):
@@ -30,6 +32,8 @@ class BasicNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = _at_least_float32(x)  # the square of 256 already overflows float16
+        if _is_lean(x) and x.dtype == self.eps.dtype:
+            return LeanBasicNorm.apply(x, self.eps)
         return (x * (x.square().mean(dim=-1, keepdim=True) + self.eps.exp()).rsqrt()).to(self.eps.dtype)
 
 
@@ -74,10 +78,10 @@ class ActivationBalancer(nn.Module):
 
     def factors(self, positive: Tensor, magnitude: Tensor) -> Tensor:
         """From p and m, a + b stacked on a - b."""
-        a = (self.min_positive - positive).relu() / self.min_positive
-        if self.max_positive < 1.0:
-            a = a - (positive - self.max_positive).relu() / (1.0 - self.max_positive)
-        b = (magnitude < self.MIN_ABS).to(a.dtype) - (magnitude > self.max_abs).to(a.dtype)
+        low, high = self.min_positive, self.max_positive
+        # From 1 where no value is positive, through 0 within the range, to -1 where all are.
+        a = F.leaky_relu(positive.clamp(low, high) - positive, low / (1.0 - high) if high < 1.0 else 0.0) / low
+        b = (magnitude.clamp(self.MIN_ABS, self.max_abs) - magnitude).sign()
         return self.FACTOR * torch.stack([a + b, a - b])
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
@@ -85,12 +89,13 @@ class ActivationBalancer(nn.Module):
         if not (self.training if is_compiling() else self.draw()):
             return x
         axes = [axis for axis in range(x.ndim) if axis != self.channel_dim % x.ndim]
-        values = _at_least_float32(x.detach())
+        # A GPU widens 16 bits as it sums them, so it needs no float32 copy.
+        values, dtype = x.detach(), torch.promote_types(x.dtype, torch.float32)
         real: Tensor | float = 1.0
         if padding is not None:
-            values, real = values.masked_fill(padding, 0.0), (~padding).to(values.dtype).mean().clamp(min=1e-9)
+            values, real = values.masked_fill(padding, 0.0), (~padding).mean(dtype=dtype).clamp(min=1e-9)
         positive = values > 0
-        share, magnitude = positive.to(values.dtype).mean(axes, True) / real, values.abs().mean(axes, True) / real
+        share, magnitude = (one.mean(axes, True, dtype=dtype) / real for one in (positive, values.abs()))
         factors = self.factors(share, magnitude)
         if is_compiling():  # a branch on the draw would split the graph
             factors = factors * (torch.rand((), device=x.device) < self.PROBABILITY)
@@ -106,6 +111,10 @@ class _BalanceGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return torch.addcmul(grad, grad.abs(), torch.where(*ctx.saved_tensors), value=-1.0), None, None, None
+
+
+def _is_lean(x: Tensor) -> bool:
+    return can_fuse_on_gpu(x) and not is_compiling()  # the compiler does better with the plain form
 
 
 def _at_least_float32(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icefall_stable.features.frames import Frames, encoder_frames
-from icefall_stable.model.conformer.attention import RelPositionMultiheadAttention, relative_positions
+from icefall_stable.model.conformer.attention import GPU_ALIGNMENT, RelPositionMultiheadAttention, relative_positions
 from icefall_stable.model.conformer.config import ConformerSettings
 from icefall_stable.model.conformer.layers import ActivationBalancer, BasicNorm, DoubleSwish, Dropout
 from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
@@ -159,9 +159,12 @@ class PlainConformer(Encoder):
 
     def _encode(self, features: Tensor, lengths: Tensor, frames: Tensor, warmup: float) -> Tensor:
         x = self.dropout(self.encoder_embed(features, lengths))
+        size = x.size(1)
+        if x.is_cuda and not torch.jit.is_tracing():
+            x = F.pad(x, (0, 0, 0, -size % GPU_ALIGNMENT))
         positions = self.dropout(relative_positions(x.size(1), self.dim, x.device).to(x.dtype))
         padding = padding_mask(frames, x.size(1)).unsqueeze(2)
-        return self.encoder(x, positions, padding, warmup).masked_fill(padding, 0.0)
+        return self.encoder(x, positions, padding, warmup)[:, :size].masked_fill(padding[:, :size], 0.0)
 
     def _check(self, features: Tensor, lengths: Tensor) -> None:
         if features.ndim != 3 or features.size(2) != self.feature_dim or lengths.shape != features.shape[:1]:

@@ -14,6 +14,7 @@ from icefall_stable.constants import BLANK
 from icefall_stable.data.augment import Masking
 from icefall_stable.data.batch import Batch
 from icefall_stable.model.encoder import Progress
+from icefall_stable.model.scaled_groups import ScaledGroups
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
 from icefall_stable.training.step.consistency import consistency_losses, two_views
@@ -133,6 +134,7 @@ class Objective:
         self.config = config
         self.precision = precision
         self.device = next(model.parameters()).device
+        self._scaled_groups = ScaledGroups(model)
 
     def __call__(self, examples: Examples, step: int | None) -> UtteranceLosses:
         """The losses with the warm-up of `step`. Validation passes None."""
@@ -180,7 +182,7 @@ class Objective:
         model, batch = self.model, examples.batch
         decoder_input = to_device(examples.decoder_input, self.device)
         model.encoder.set_progress(Progress(step, self.config.warmup(step)))
-        with self._autocast():
+        with self._autocast(), self._scaled_groups.in_use(AUTOCAST_TYPES.get(self.precision)):
             encoder_out, _ = model.encoder(to_device(batch.features, self.device), batch.lengths)
             decoder_out = model.decoder(decoder_input)
             return ModelOutputs(
