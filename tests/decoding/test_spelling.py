@@ -44,3 +44,8 @@ def test_spaces_punctuation_and_unspaced_scripts_end_a_word():
         for text in ("ab", "北京")
     ]
     assert spelled == [["▁ab"], ["北京"]]
+
+
+def test_a_phrase_may_begin_a_cased_sentence():
+    speller = character_speller("Ab ab.", "en+cased")
+    assert [speller.tokenizer.decode(tokens) for tokens in speller.spellings("ab")] == ["ab", "Ab"]

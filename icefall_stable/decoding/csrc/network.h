@@ -51,27 +51,31 @@ struct Network {
   bool decoder_relu, joiner_relu;  // otherwise the decoder has no activation, and the joiner has tanh
 };
 
-// Writes blank's log-probability and the `count` best. False if any logit is not finite.
-inline bool best_choices(const float* logits, int64_t size, size_t count, Choice* choices) {
-  Choice* const best = choices + 1;
-  const auto insert = [&](size_t place, int32_t symbol) {
-    for (; place > 0 && logits[symbol] > best[place - 1].log_prob; --place) best[place] = best[place - 1];
-    best[place] = {symbol, logits[symbol]};
-  };
-  for (size_t symbol = 0; symbol < count; ++symbol) insert(symbol, symbol);
-  for (int64_t symbol = count; symbol < size; ++symbol)
-    if (logits[symbol] > best[count - 1].log_prob) insert(count - 1, symbol);
-
-  const float top = best[0].log_prob;
-  Floats total{}, check{};
+// Turns logits into log-probabilities. False if any is not finite.
+inline bool log_softmax(float* logits, int64_t size) {
+  Floats tops = broadcast(-kInfinity<float>), total{}, check{};
+  for_vectors<float>(size, [&](int64_t i, int64_t n) { tops = vmax(tops, load(logits + i, n, -kInfinity<float>)); });
+  const float top = max_lanes(tops);
   for_vectors<float>(size, [&](int64_t i, int64_t n) {
     total += vexp(load(logits + i, n, -kInfinity<float>) - top);
     check += (load(logits + i, n) - top) * 0.f;
   });
   const float log_total = std::log(sum_lanes(total));
-  choices[0] = {kBlank, logits[kBlank]};
-  for (size_t rank = 0; rank <= count; ++rank) choices[rank].log_prob = choices[rank].log_prob - top - log_total;
+  for (int64_t symbol = 0; symbol < size; ++symbol) logits[symbol] = logits[symbol] - top - log_total;
   return sum_lanes(check) == 0;
+}
+
+// Writes blank, and the `count` symbols with the best scores.
+inline void best_choices(const float* log_probs, const float* scores, int64_t size, size_t count, Choice* choices) {
+  Choice* const best = choices + 1;
+  const auto insert = [&](size_t place, int32_t symbol) {
+    for (; place > 0 && scores[symbol] > best[place - 1].score; --place) best[place] = best[place - 1];
+    best[place] = {symbol, log_probs[symbol], scores[symbol]};
+  };
+  for (size_t symbol = 0; symbol < count; ++symbol) insert(symbol, symbol);
+  for (int64_t symbol = count; symbol < size; ++symbol)
+    if (scores[symbol] > best[count - 1].score) insert(count - 1, symbol);
+  choices[0] = {kBlank, log_probs[kBlank], scores[kBlank]};
 }
 
 // Answers requests. The decoder sees only a context, so its output is computed once for each.
@@ -87,26 +91,25 @@ class Joiner {
       : network_(network), options_(options), tokens_(options.context_size) {}
 
   void answer(const std::vector<Request>& requests) {
-    run_decoder(requests);
+    assign_rows(requests);
+    run_decoder();
     const Linear& output = network_.output;
     float* const hidden = at_least(hidden_, kChunk * output.inputs);
-    float* const logits = at_least(logits_, kChunk * output.outputs);
-    for (size_t first = 0; first < requests.size(); first += kChunk) {
-      const int64_t rows = std::min(kChunk, requests.size() - first);
-      for (int64_t row = 0; row < rows; ++row) {
-        const float *am = requests[first + row].am, *lm = &lm_[offsets_[first + row]];
+    float* const logits = at_least(logits_, rows_.size() * output.outputs);
+    for (size_t first = 0; first < rows_.size(); first += kChunk) {
+      const int64_t count = std::min(kChunk, rows_.size() - first);
+      for (int64_t row = 0; row < count; ++row) {
+        const float *am = rows_[first + row].am, *lm = &lm_[offsets_[first + row]];
         for_vectors<float>(output.inputs, [&](int64_t i, int64_t n) {
           const Floats sum = load(am + i, n) + load(lm + i, n);
           store(hidden + row * output.inputs + i, network_.joiner_relu ? vmax(Floats{}, sum) : vtanh(sum), n);
         });
       }
-      output(hidden, rows, logits);
-      for (int64_t row = 0; row < rows; ++row) {
-        const auto [search, path, am] = requests[first + row];
-        const float* own = logits + row * output.outputs;
-        search->failed |= !best_choices(own, network_.vocab_size, options_.num_choices, search->choices(*path));
-      }
+      output(hidden, count, logits + first * output.outputs);
+      for (size_t row = first; row < first + count; ++row)
+        rows_[row].search->failed |= !log_softmax(logits + row * output.outputs, network_.vocab_size);
     }
+    for (size_t i = 0; i < requests.size(); ++i) choose(requests[i], logits + row_of_[i] * output.outputs);
   }
 
  private:
@@ -116,22 +119,52 @@ class Joiner {
   const Network& network_;
   const Options& options_;
   std::unordered_map<uint64_t, size_t> known_;  // contexts, and their places in lm_
-  std::vector<size_t> offsets_;                 // in lm_, for each request
+  std::vector<Request> rows_;                   // the requests that the joiner runs for
+  std::vector<size_t> row_of_;                  // for each request
+  std::vector<size_t> offsets_;                 // in lm_, for each row
   std::vector<int32_t> tokens_;
-  std::vector<float> lm_, decoder_out_, hidden_, logits_;
+  std::vector<float> lm_, decoder_out_, hidden_, logits_, scores_, work_;
 
   static float* at_least(std::vector<float>& buffer, size_t size) {
     if (buffer.size() < size) buffer.resize(size);
     return buffer.data();
   }
 
-  void run_decoder(const std::vector<Request>& requests) {
+  // A search's requests lie together. Those that differ only in the scorers' states share a row.
+  void assign_rows(const std::vector<Request>& requests) {
+    rows_.clear();
+    row_of_.clear();
+    size_t first_own = 0;
+    for (const Request& request : requests) {
+      if (options_.fusion.count == 0 || (!rows_.empty() && rows_.back().search != request.search))
+        first_own = rows_.size();
+      size_t row = first_own;
+      while (row < rows_.size() && rows_[row].path->context != request.path->context) ++row;
+      if (row == rows_.size()) rows_.push_back(request);
+      row_of_.push_back(row);
+    }
+  }
+
+  // The fusion scores every token before the best are taken, so that it can bring one in.
+  void choose(const Request& request, const float* log_probs) {
+    const int64_t size = network_.vocab_size;
+    const float* scores = log_probs;
+    if (options_.fusion) {
+      float* const fused = at_least(scores_, size);
+      options_.fusion.token_scores(request.path->states, size, fused, at_least(work_, size + 1));
+      for (int64_t symbol = 0; symbol < size; ++symbol) fused[symbol] += log_probs[symbol];
+      scores = fused;
+    }
+    best_choices(log_probs, scores, size, options_.num_choices, request.search->choices(*request.path));
+  }
+
+  void run_decoder() {
     if (known_.size() > kMaxContexts) known_.clear();
     const Linear& projection = network_.decoder_proj;
     const size_t before = known_.size();
-    float* row = at_least(decoder_out_, requests.size() * projection.inputs);
+    float* row = at_least(decoder_out_, rows_.size() * projection.inputs);
     offsets_.clear();
-    for (const Request& request : requests) {
+    for (const Request& request : rows_) {
       const auto [entry, is_new] = known_.try_emplace(request.path->context, known_.size() * projection.outputs);
       offsets_.push_back(entry->second);
       if (!is_new) continue;

@@ -3,10 +3,12 @@
 
 using namespace icefall;
 
-// searches.h describes the options.
+// searches.h describes the options. The automata and their weights must outlive the searches.
 EXPORT int start_searches(int64_t method, int64_t context_size, int64_t width, int64_t num_choices, int64_t max_steps,
-                          double beam, int64_t batch, Search** searches) {
-  const Options options{Method(method), context_size, size_t(width), size_t(num_choices), max_steps, beam};
+                          double beam, const Automaton* automata, const double* weights, int64_t num_scorers,
+                          double token_bonus, int64_t batch, Search** searches) {
+  const Fusion fusion{automata, weights, num_scorers, token_bonus};
+  const Options options{Method(method), context_size, size_t(width), size_t(num_choices), max_steps, beam, fusion};
   return parallel_tasks(1, [&](int64_t) { std::generate_n(searches, batch, [&] { return new Search(options); }); });
 }
 
@@ -42,17 +44,24 @@ EXPORT int advance_searches(Search** searches, const float* am, const int64_t* l
   });
 }
 
-// sizes (N, count) gets the token counts of each search's best paths, and -1 where it has no more. The other outputs
-// get those paths one after another, unless they are null.
-EXPORT int read_paths(const Search** searches, int64_t batch, int64_t count, int32_t* sizes, int32_t* tokens,
-                      int32_t* frames, float* log_probs) {
+// sizes (N, count) gets the token counts of each search's best paths, and -1 where it has no more. Unless they are
+// null, the other outputs get those paths one after another; scores has the three numbers of a `Candidate` for each.
+EXPORT int read_paths(const Search** searches, int64_t batch, int64_t count, int64_t ended, int32_t* sizes,
+                      double* scores, int32_t* tokens, int32_t* frames, float* log_probs) {
   return parallel_tasks(1, [&](int64_t) {
     std::fill_n(sizes, batch * count, -1);
     for (int64_t n = 0, written = 0; n < batch; ++n) {
-      const std::vector<const Path*> paths = searches[n]->ranked();
+      const Search& search = *searches[n];
+      const std::vector<const Path*> paths = search.ranked(ended);
       for (int64_t rank = 0; rank < std::min<int64_t>(count, paths.size()); ++rank) {
-        if (tokens) searches[n]->write(*paths[rank], tokens + written, frames + written, log_probs + written);
-        written += sizes[n * count + rank] = searches[n]->size(*paths[rank]);
+        const Path& path = *paths[rank];
+        sizes[n * count + rank] = search.size(path);
+        if (!scores) continue;
+        *scores++ = path.score - path.bonus;
+        *scores++ = path.bonus + search.final_bonus(path, ended);
+        *scores++ = search.divisor(path);
+        search.write(path, tokens + written, frames + written, log_probs + written);
+        written += search.size(path);
       }
     }
   });

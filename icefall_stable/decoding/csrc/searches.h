@@ -9,10 +9,9 @@
 #include <unordered_map>
 #include <vector>
 
-namespace icefall {
+#include "fusion.h"
 
-constexpr int32_t kBlank = 0;
-constexpr int32_t kNone = -1;
+namespace icefall {
 
 enum Method { kGreedy, kBeam, kModifiedBeam, kFastBeam };
 
@@ -23,11 +22,13 @@ struct Options {
   size_t num_choices;  // best symbols after a context that a search looks at
   int64_t max_steps;   // per frame: tokens in greedy search, expansions in beam search
   double beam;         // of fast beam search
+  Fusion fusion;
 };
 
 struct Choice {
   int32_t symbol;
   float log_prob;
+  float score;  // with the fusion's
 };
 
 struct Emission {
@@ -38,8 +39,11 @@ struct Emission {
 // Token sequences are told apart by 64-bit hashes. A frame compares thousands at most, so they do not collide.
 struct Path {
   double score = 0;
+  double bonus = 0;       // the fusion's part of the score
   uint64_t sequence = 0;  // hash of all tokens
   uint64_t context = 0;   // hash of those that the decoder sees
+  uint64_t future = 0;    // hash of the context and the states, which decide all later scores
+  States states{};
   int32_t last = kNone;   // index of the newest emission
   int32_t length = 0;
 };
@@ -90,7 +94,9 @@ class Search {
   std::vector<Path> requests;  // whose contexts need scoring at frame()
   bool failed = false;
 
-  explicit Search(const Options& options) : options_(options), paths_(1) {}
+  explicit Search(const Options& options) : options_(options), paths_(1) {
+    paths_[0].states = options.fusion.start();
+  }
 
   const Options& options() const { return options_; }
   int64_t frame() const { return frame_; }
@@ -108,7 +114,7 @@ class Search {
   }
 
   // Where a request's answer goes: blank, then the best symbols in descending order.
-  Choice* choices(const Path& path) { return &choices_[slots_.at(path.context)]; }
+  Choice* choices(const Path& path) { return &choices_[slots_.at(path.future)]; }
 
   // The tokens that the decoder sees, oldest first. Before the first token comes blank, and before that nothing.
   void context_tokens(const Path& path, int32_t* tokens) const {
@@ -119,14 +125,22 @@ class Search {
     std::fill(tokens, tokens + position, kNone);
   }
 
-  // Best first: by the score in fast beam search, and otherwise by the score per token, as in icefall.
-  std::vector<const Path*> ranked() const {
+  double final_bonus(const Path& path, bool ended) const { return ended ? options_.fusion.finish(path.states) : 0; }
+
+  // Fast beam search ranks paths by their score, and the others by the score per token, as in icefall.
+  double divisor(const Path& path) const {
+    return options_.method == kFastBeam ? 1 : path.length + options_.context_size;
+  }
+
+  std::vector<const Path*> ranked(bool ended) const {
     std::vector<const Path*> order;
     if (failed) return order;
-    for (const Path& path : paths_) order.push_back(&path);
-    const auto merit = [&](const Path* path) {
-      return options_.method == kFastBeam ? path->score : path->score / (path->length + options_.context_size);
-    };
+    std::vector<double> merits;
+    for (const Path& path : paths_) {
+      order.push_back(&path);
+      merits.push_back((path.score + final_bonus(path, ended)) / divisor(path));
+    }
+    const auto merit = [&](const Path* path) { return merits[path - paths_.data()]; };
     std::stable_sort(order.begin(), order.end(), [&](const Path* a, const Path* b) { return merit(a) > merit(b); });
     return order;
   }
@@ -142,9 +156,9 @@ class Search {
     }
   }
 
-  // Keeps only the paths at these ranks, and stops reporting their first tokens.
+  // Keeps only the paths at these ranks of an utterance that goes on, and stops reporting their first tokens.
   void forget(const int64_t* ranks, int64_t count, int32_t num_tokens) {
-    const std::vector<const Path*> order = ranked();
+    const std::vector<const Path*> order = ranked(false);
     std::vector<bool> wanted(paths_.size());
     for (int64_t i = 0; i < count; ++i) wanted[order[ranks[i]] - paths_.data()] = true;
     for (size_t i = 0; i < paths_.size(); ++i)
@@ -166,7 +180,7 @@ class Search {
   std::vector<Emission> emissions_;
   size_t live_emissions_ = 0;  // at the last count
   std::vector<Path> paths_;  // the survivors of the last frame
-  std::unordered_map<uint64_t, size_t> slots_;  // this frame's contexts, and their places in choices_
+  std::unordered_map<uint64_t, size_t> slots_;  // this frame's futures, and their places in choices_
   std::vector<Choice> choices_;
   std::vector<Extension> extensions_;
   PathSet open_, finished_;
@@ -201,7 +215,7 @@ class Search {
     return true;
   }
 
-  // One symbol per frame. Paths that end in the same context have the same future, so only the best goes on.
+  // One symbol per frame. Of the paths with the same future, only the best goes on.
   bool fast_beam_frame() {
     if (!request_survivors()) return false;
     list_extensions();
@@ -209,7 +223,7 @@ class Search {
     while (states.size() < options_.width && !extensions_.empty()) {
       const Path path = take_best_extension();
       if (!states.empty() && path.score < states[0].score - options_.beam) break;
-      const auto same_state = [&](const Path& other) { return other.context == path.context; };
+      const auto same_state = [&](const Path& other) { return other.future == path.future; };
       if (std::none_of(states.begin(), states.end(), same_state)) states.push_back(path);
     }
     keep_finished();
@@ -241,9 +255,9 @@ class Search {
     return true;
   }
 
-  // True if the path's context was asked for earlier in this frame.
+  // True if the path's future was asked for earlier in this frame.
   bool request(const Path& path) {
-    if (!slots_.try_emplace(path.context, choices_.size()).second) return true;
+    if (!slots_.try_emplace(path.future, choices_.size()).second) return true;
     choices_.resize(choices_.size() + 1 + options_.num_choices);
     requests.push_back(path);
     return false;
@@ -255,7 +269,7 @@ class Search {
   }
 
   Path extended(Path path, Choice choice) {
-    path.score += choice.log_prob;
+    path.score += choice.score;
     if (choice.symbol == kBlank) return path;
     emissions_.push_back({path.last, choice.symbol, static_cast<int32_t>(frame_), choice.log_prob});
     path.last = static_cast<int32_t>(emissions_.size() - 1);
@@ -265,6 +279,10 @@ class Search {
     int32_t at = path.last;
     for (int64_t seen = 0; seen < options_.context_size && at != kNone; ++seen, at = emissions_[at].previous)
       path.context = hash_with(path.context, emissions_[at].token);
+    path.bonus += choice.score - choice.log_prob;
+    options_.fusion.step(path.states, choice.symbol);
+    path.future = path.context;
+    for (int64_t i = 0; i < options_.fusion.count; ++i) path.future = hash_with(path.future, path.states[i]);
     return path;
   }
 
@@ -275,7 +293,7 @@ class Search {
     for (const Path& path : paths_) {
       const Choice* options = choices(path);
       for (size_t rank = 1; rank <= options_.num_choices; ++rank)
-        extensions_.push_back({path.score + options[rank].log_prob, &path, options[rank]});
+        extensions_.push_back({path.score + options[rank].score, &path, options[rank]});
     }
     std::make_heap(extensions_.begin(), extensions_.end(), is_worse);
   }

@@ -2,13 +2,10 @@
 
 import unicodedata
 
-from icefall_stable.data.text import normalize_text
+from icefall_stable.data.text import normalize_text, written_without_spaces
 from icefall_stable.data.tokenizer import Tokenizer
 
 WORD_START = "▁"
-
-# Scripts that are written without spaces, by the first word of their characters' Unicode names.
-_UNSPACED = {"CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"}
 
 
 class Speller:
@@ -35,20 +32,18 @@ class Speller:
         return " ".join(text.translate(dict.fromkeys(map(ord, lacking), " ")).split())
 
     def spellings(self, phrase: str) -> list[tuple[int, ...]]:
-        """The tokens of a normalised phrase. In a script without spaces, it may also follow other text directly."""
+        """The tokens of a normalised phrase, in each form that it takes in a sentence."""
         first, *rest = self.tokenizer.encode(phrase)
+        if self._change_case is str and phrase[0].islower() and phrase[0].upper() in self._characters:
+            return [(first, *rest), tuple(self.tokenizer.encode(phrase[0].upper() + phrase[1:]))]
         bare = self.pieces[first].removeprefix(WORD_START)
-        if not _is_unspaced(phrase[0]) or (bare and bare not in self._ids):
+        if not written_without_spaces(phrase[0]) or (bare and bare not in self._ids):
             return [(first, *rest)]
-        # After a lone word start, the bare spelling matches as well.
+        # It may follow other text directly. After a lone word start, the bare spelling matches as well.
         return [(first, *rest), (self._ids[bare], *rest)] if bare else [tuple(rest)]
 
     def ends_word(self, token: int) -> bool:
         """Whether the word before this token is complete."""
         first = self.pieces[token][0]
         is_punctuation = unicodedata.category(first)[0] == "P" and first != "'"
-        return first == WORD_START or is_punctuation or _is_unspaced(first)
-
-
-def _is_unspaced(char: str) -> bool:
-    return unicodedata.name(char, "").partition(" ")[0] in _UNSPACED
+        return first == WORD_START or is_punctuation or written_without_spaces(first)

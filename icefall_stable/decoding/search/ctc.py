@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from icefall_stable.constants import BLANK
-from icefall_stable.decoding.search.config import Hypothesis
+from icefall_stable.decoding.search.config import Candidate, Hypothesis
 
 
 @dataclass
@@ -15,7 +15,7 @@ class _State:
     found: Hypothesis = field(default_factory=lambda: Hypothesis([], [], []))
     last_symbol: int = BLANK
     frame: int = 0
-    failed: bool = False
+    log_prob: float = 0.0
 
 
 class CtcGreedySearch:
@@ -31,7 +31,7 @@ class CtcGreedySearch:
         frames[..., BLANK] -= self._blank_penalty
         log_probs, symbols = (best.tolist() for best in frames.log_softmax(dim=-1).max(dim=-1))
         for state, length, own_symbols, own_log_probs in zip(states, lengths, symbols, log_probs, strict=True):
-            state.failed |= not math.isfinite(sum(own_log_probs[:length]))
+            state.log_prob += sum(own_log_probs[:length])
             for symbol, log_prob in zip(own_symbols[:length], own_log_probs, strict=False):
                 if symbol not in (BLANK, state.last_symbol):
                     state.found.tokens.append(symbol)
@@ -39,8 +39,11 @@ class CtcGreedySearch:
                     state.found.log_probs.append(log_prob)
                 state.last_symbol, state.frame = symbol, state.frame + 1
 
-    def ranked(self, states: Sequence[_State], count: int) -> list[list[Hypothesis]]:
-        return [[] if state.failed else [state.found.part(0)] for state in states]
+    def ranked(self, states: Sequence[_State], count: int, ended: bool) -> list[list[Candidate]]:
+        return [
+            [Candidate(state.found.part(0), state.log_prob)] if math.isfinite(state.log_prob) else []
+            for state in states
+        ]
 
     def forget(self, state: _State, kept: list[int], num_tokens: int) -> None:
         state.found = state.found.part(num_tokens)

@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from icefall_stable.decoding.search.config import Hypothesis
+from icefall_stable.decoding.search.config import Candidate, Hypothesis
 
 State = TypeVar("State")
 
@@ -18,14 +18,17 @@ class Engine(Protocol[State]):
     def advance(self, states: Sequence[State], frames: Tensor, lengths: list[int]) -> None:
         """Search the next `lengths[n]` frames of `frames[n]` (N, T, ...) from `states[n]`."""
 
-    def ranked(self, states: Sequence[State], count: int) -> list[list[Hypothesis]]:
-        """Up to `count` paths of each state, best first. A state that met scores that are not finite has none."""
+    def ranked(self, states: Sequence[State], count: int, ended: bool) -> list[list[Candidate]]:
+        """Up to `count` paths of each state, best first. A state that met scores that are not finite has none.
+
+        If the utterance has `ended`, its end is scored, and a hotword that is unfinished pays its bonus back.
+        """
 
     def forget(self, state: State, kept: list[int], num_tokens: int) -> None:
-        """Keep only the paths at the ranks `kept`, and leave their first tokens, which they share, out from now on."""
+        """Keep only the paths at the ranks `kept` (not `ended`), and leave their first, shared tokens out from now."""
 
 
 def search_whole(engine: Engine[State], frames: Tensor, lengths: list[int]) -> list[Hypothesis | None]:
     states = engine.start(len(lengths))
     engine.advance(states, frames, lengths)
-    return [paths[0] if paths else None for paths in engine.ranked(states, 1)]
+    return [paths[0].hypothesis if paths else None for paths in engine.ranked(states, 1, ended=True)]

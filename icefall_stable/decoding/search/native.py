@@ -1,6 +1,7 @@
 """The calling side of the searches in csrc/. They run on the CPU, also when the encoder ran on a GPU."""
 
 import ctypes
+import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import accumulate, islice, pairwise
 
@@ -9,13 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from icefall_stable.constants import BLANK
-from icefall_stable.decoding.search.config import EXPANSIONS_PER_BEAM, Hypothesis, SearchConfig
+from icefall_stable.decoding.scorers.automaton import Automaton
+from icefall_stable.decoding.scorers.fusion import Fusion, Scorer
+from icefall_stable.decoding.search.config import EXPANSIONS_PER_BEAM, Candidate, Hypothesis, SearchConfig
 from icefall_stable.decoding.search.engine import search_whole
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.native.library import Library
 
 _METHODS = ("greedy_search", "beam_search", "modified_beam_search", "fast_beam_search")  # `Method` in searches.h
 _PANEL = 16  # `kPanel` in network.h
+_MAX_SCORERS = 4  # `kMaxScorers` in fusion.h
 
 
 class _State:
@@ -40,7 +44,7 @@ class NativeSearch:
     """
 
     @torch.no_grad()
-    def __init__(self, library: Library, model: Transducer, config: SearchConfig) -> None:
+    def __init__(self, library: Library, model: Transducer, config: SearchConfig, fusion: Fusion | None = None) -> None:
         decoder, joiner, tables = model.decoder, model.joiner, model.decoder.token_tables()
         assert tables is not None
         context_size, _, decoder_dim = tables.shape
@@ -50,6 +54,7 @@ class NativeSearch:
         weights[-1][BLANK] -= config.blank_penalty
         relus = decoder.relu, {"tanh": False, "relu": True}[joiner.activation]
         self._network = (*map(_on_host, weights), decoder_dim, decoder.vocab_size, *relus)
+        self._fusion = fusion = fusion or Fusion()  # the kernels read its arrays
         greedy = config.decoding_method == "greedy_search"
         self._options = (
             _METHODS.index(config.decoding_method),
@@ -58,6 +63,10 @@ class NativeSearch:
             min(config.choices, decoder.vocab_size),
             config.max_sym_per_frame if greedy else EXPANSIONS_PER_BEAM * config.width,
             float(config.beam),
+            torch.tensor([_table_row(scorer) for scorer, _ in fusion.scorers], dtype=torch.int64),
+            torch.tensor([weight for _, weight in fusion.scorers], dtype=torch.float64),
+            len(fusion.scorers),
+            float(fusion.token_bonus),
         )
         self._library, self._free = library, library.handle.free_search
         self._free.argtypes, self._free.restype = [ctypes.c_void_p], None
@@ -75,20 +84,37 @@ class NativeSearch:
         am = _on_host(frames)
         self._library.call("advance_searches", _addresses(states), am, torch.tensor(lengths), *am.shape, *self._network)
 
-    def ranked(self, states: Sequence[_State], count: int) -> list[list[Hypothesis]]:
-        arguments = _addresses(states), len(states), count
+    def ranked(self, states: Sequence[_State], count: int, ended: bool) -> list[list[Candidate]]:
         sizes = torch.empty(len(states), count, dtype=torch.int32)
-        self._library.call("read_paths", *arguments, sizes, None, None, None)
+        arguments = _addresses(states), len(states), count, ended, sizes
+        self._library.call("read_paths", *arguments, None, None, None, None)
         lengths = [[length for length in row if length >= 0] for row in sizes.tolist()]
         bounds = [0, *accumulate(length for row in lengths for length in row)]
+        scores = torch.empty(len(bounds) - 1, 3, dtype=torch.float64)
         outputs = [torch.empty(bounds[-1], dtype=kind) for kind in (torch.int32, torch.int32, torch.float32)]
-        self._library.call("read_paths", *arguments, sizes, *outputs)
+        self._library.call("read_paths", *arguments, scores, *outputs)
         joined = Hypothesis(*(output.tolist() for output in outputs))
-        paths = (joined.part(*span) for span in pairwise(bounds))
+        paths = (
+            Candidate(joined.part(*span), *own) for span, own in zip(pairwise(bounds), scores.tolist(), strict=True)
+        )
         return [list(islice(paths, len(row))) for row in lengths]
 
     def forget(self, state: _State, kept: list[int], num_tokens: int) -> None:
         self._library.call("forget_paths", state.address, torch.tensor(kept), len(kept), num_tokens)
+
+
+def has_kernels(model: Transducer, fusion: Fusion) -> bool:
+    """Other decoders and scorers run in Python, and so in the plain search."""
+    automata = all(isinstance(scorer, Automaton) for scorer, _ in fusion.scorers)
+    return automata and len(fusion.scorers) <= _MAX_SCORERS and model.decoder.token_tables() is not None
+
+
+def _table_row(automaton: Scorer) -> list[int]:
+    """`Automaton` in fusion.h: the start state, and the address of each array."""
+    assert isinstance(automaton, Automaton)
+    start, *arrays = (getattr(automaton, field.name) for field in dataclasses.fields(automaton))
+    assert all(array is None or (array.flags.c_contiguous and array.itemsize == 4) for array in arrays)
+    return [start, *(0 if array is None else array.ctypes.data for array in arrays)]
 
 
 def _addresses(states: Sequence[_State]) -> Tensor:

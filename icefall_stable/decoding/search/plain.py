@@ -1,26 +1,32 @@
 """The transducer searches in plain Python and torch, for any device. csrc/ has the same ones in C++.
 
-A method is a generator that takes one utterance's paths through one frame. It yields the contexts that it wants scored
+A method is a generator that takes one utterance's paths through one frame. It yields the futures that it wants scored
 there, and is sent their `Choices`. `PlainSearch` serves the whole batch's requests with one call of the joiner.
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Optional
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any, NamedTuple, Optional
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from icefall_stable.constants import BLANK
-from icefall_stable.decoding.search.config import EXPANSIONS_PER_BEAM, Hypothesis, SearchConfig
+from icefall_stable.decoding.scorers.fusion import Fusion, States
+from icefall_stable.decoding.search.config import EXPANSIONS_PER_BEAM, Candidate, Hypothesis, SearchConfig
 from icefall_stable.decoding.search.engine import search_whole
 from icefall_stable.model.transducer import Transducer
 
 Tokens = tuple[int, ...]
+_Future = tuple[Any, ...]  # a context and then the scorers' states, which together decide a path's later scores
 
 _MAX_CACHED_CONTEXTS = 20_000
+_MAX_CACHED_STATES = 4096
 
 
 class Choices(NamedTuple):
@@ -28,6 +34,7 @@ class Choices(NamedTuple):
 
     blank: float
     best: list[tuple[int, float]]
+    bonuses: Sequence[float] = ()  # the fusion's for each of `best`, whose order includes them
 
 
 class Emission(NamedTuple):
@@ -40,34 +47,45 @@ class Path(NamedTuple):
     score: float
     tokens: Tokens  # begins with the start context
     last: Emission | None
+    bonus: float = 0.0  # the fusion's part of the score
+    states: States = ()
 
     def extended(self, symbol: int, frame: int, log_prob: float) -> "Path":
         if symbol == BLANK:
-            return Path(self.score + log_prob, self.tokens, self.last)
-        return Path(self.score + log_prob, (*self.tokens, symbol), Emission(self.last, frame, log_prob))
+            return Path(self.score + log_prob, self.tokens, self.last, self.bonus, self.states)
+        emission = Emission(self.last, frame, log_prob)
+        return Path(self.score + log_prob, (*self.tokens, symbol), emission, self.bonus, self.states)
 
 
 Search = Generator[tuple[int, list[Tokens]], list[Choices], Path]
-_Steps = Generator[tuple[int, list[Tokens]], list[Choices], list[Path]]
+_Steps = Generator[tuple[int, list[_Future]], list[Choices], list[Path]]
 
 
 @dataclass
 class _State:
     paths: list[Path]  # empty once a score was not finite
     context_size: int
+    fusion: Fusion = field(default_factory=Fusion)
     frame: int = 0
     forgotten: int = 0  # tokens cut from the start of every path
 
-    def context(self, path: Path) -> Tokens:
-        return path.tokens[-self.context_size :]
+    def future(self, path: Path) -> _Future:
+        return path.tokens[-self.context_size :] + path.states
+
+    def extended(self, path: Path, symbol: int, log_prob: float) -> Path:
+        path = path.extended(symbol, self.frame, log_prob)
+        if symbol == BLANK or not self.fusion:
+            return path
+        states, bonus = self.fusion.step(path.states, symbol)
+        return Path(path.score + bonus, path.tokens, path.last, path.bonus + bonus, states)
 
 
 def _greedy_frame(state: _State, config: SearchConfig) -> _Steps:
     (path,) = state.paths
     for _ in range(config.max_sym_per_frame):
-        (choices,) = yield state.frame, [state.context(path)]
+        (choices,) = yield state.frame, [state.future(path)]
         symbol, log_prob = choices.best[0]
-        path = path.extended(symbol, state.frame, log_prob)
+        path = state.extended(path, symbol, log_prob)
         if symbol == BLANK:
             break
     return [path]
@@ -75,30 +93,30 @@ def _greedy_frame(state: _State, config: SearchConfig) -> _Steps:
 
 def _modified_beam_frame(state: _State, config: SearchConfig) -> _Steps:
     """One symbol per frame. The best extensions are chosen first and merged afterwards, so the beam may shrink."""
-    choices = yield state.frame, [state.context(path) for path in state.paths]
+    choices = yield state.frame, [state.future(path) for path in state.paths]
     merged: dict[Tokens, Path] = {}
     for _, path, symbol, log_prob in _ranked_extensions(state.paths, choices)[: config.width]:
-        _merge(merged, path.extended(symbol, state.frame, log_prob))
+        _merge(merged, state.extended(path, symbol, log_prob))
     return list(merged.values())
 
 
 def _fast_beam_frame(state: _State, config: SearchConfig) -> _Steps:
-    """One symbol per frame. Paths that end in the same context have the same future, so only the best goes on."""
-    choices = yield state.frame, [state.context(path) for path in state.paths]
+    """One symbol per frame. Of the paths with the same future, only the best goes on."""
+    choices = yield state.frame, [state.future(path) for path in state.paths]
     ranked = _ranked_extensions(state.paths, choices)
-    survivors: dict[Tokens, Path] = {}
+    survivors: dict[_Future, Path] = {}
     for score, path, symbol, log_prob in ranked:
         if len(survivors) == config.width or score < ranked[0][0] - config.beam:
             break
-        extended = path.extended(symbol, state.frame, log_prob)
-        survivors.setdefault(state.context(extended), extended)
+        extended = state.extended(path, symbol, log_prob)
+        survivors.setdefault(state.future(extended), extended)
     return list(survivors.values())
 
 
 def _beam_frame(state: _State, config: SearchConfig) -> _Steps:
     """Any number of tokens per frame: expand the best open path until enough finished ones beat it (Graves, 2012)."""
-    contexts = [state.context(path) for path in state.paths]
-    known = dict(zip(contexts, (yield state.frame, contexts), strict=True))
+    futures = [state.future(path) for path in state.paths]
+    known = dict(zip(futures, (yield state.frame, futures), strict=True))
     opened = {path.tokens: path for path in state.paths}
     finished: dict[Tokens, Path] = {}
     for _ in range(EXPANSIONS_PER_BEAM * config.width):
@@ -106,13 +124,13 @@ def _beam_frame(state: _State, config: SearchConfig) -> _Steps:
         if sum(other.score > path.score for other in finished.values()) >= config.width:
             break
         del opened[path.tokens]
-        context = state.context(path)
-        if context not in known:
-            (known[context],) = yield state.frame, [context]
-        _merge(finished, path.extended(BLANK, state.frame, known[context].blank))
-        for symbol, log_prob in known[context].best:
+        future = state.future(path)
+        if future not in known:
+            (known[future],) = yield state.frame, [future]
+        _merge(finished, state.extended(path, BLANK, known[future].blank))
+        for symbol, log_prob in known[future].best:
             if symbol != BLANK:
-                _merge(opened, path.extended(symbol, state.frame, log_prob))
+                _merge(opened, state.extended(path, symbol, log_prob))
     return sorted(finished.values(), key=_score, reverse=True)[: config.width]
 
 
@@ -127,13 +145,13 @@ _FRAME_STEPS: dict[str, Callable[[_State, SearchConfig], _Steps]] = {
 class PlainSearch:
     """An `Engine` whose frames are projected encoder output (N, T, J)."""
 
-    def __init__(self, model: Transducer, config: SearchConfig) -> None:
-        self._config, self._context_size = config, model.decoder.context_size
-        self._network = _Network(model, config)
+    def __init__(self, model: Transducer, config: SearchConfig, fusion: Fusion | None = None) -> None:
+        self._config, self._context_size, self._fusion = config, model.decoder.context_size, fusion or Fusion()
+        self._network = _Network(model, config, self._fusion)
 
     def start(self, count: int) -> list[_State]:
-        start = Path(0.0, (-1,) * (self._context_size - 1) + (BLANK,), None)
-        return [_State([start], self._context_size) for _ in range(count)]
+        start = Path(0.0, (-1,) * (self._context_size - 1) + (BLANK,), None, states=self._fusion.start())
+        return [_State([start], self._context_size, self._fusion) for _ in range(count)]
 
     def advance(self, states: Sequence[_State], frames: Tensor, lengths: list[int]) -> None:
         first_frames = [state.frame for state in states]
@@ -153,12 +171,18 @@ class PlainSearch:
             for index in requests.keys() - replies.keys():
                 states[index].paths = []
 
-    def ranked(self, states: Sequence[_State], count: int) -> list[list[Hypothesis]]:
+    def ranked(self, states: Sequence[_State], count: int, ended: bool) -> list[list[Candidate]]:
         method = self._config.decoding_method
-        return [[_hypothesis(path, self._context_size) for path in _ranked(state, method)[:count]] for state in states]
+        return [
+            [
+                Candidate(_hypothesis(path, self._context_size), *_scores(state, path, method, ended))
+                for path in _ranked(state, method, ended)[:count]
+            ]
+            for state in states
+        ]
 
     def forget(self, state: _State, kept: list[int], num_tokens: int) -> None:
-        ranked = _ranked(state, self._config.decoding_method)
+        ranked = _ranked(state, self._config.decoding_method, ended=False)
         wanted = {id(ranked[rank]) for rank in kept}
         state.paths = [_shortened(path, num_tokens, self._context_size) for path in state.paths if id(path) in wanted]
         state.forgotten += num_tokens
@@ -188,7 +212,7 @@ def beam_search(start: Path, num_frames: int, config: SearchConfig) -> Search:
 def _whole_utterance(method: str, start: Path, num_frames: int, config: SearchConfig) -> Search:
     state = _State([start], len(start.tokens))
     yield from _steps(state, num_frames, method, config)
-    return _ranked(state, method)[0]
+    return _ranked(state, method, ended=True)[0]
 
 
 def _steps(state: _State, num_frames: int, method: str, config: SearchConfig) -> _Steps:
@@ -201,8 +225,11 @@ def _steps(state: _State, num_frames: int, method: str, config: SearchConfig) ->
 class _Network:
     """Runs the joiner, and the stateless decoder once for each context."""
 
-    def __init__(self, model: Transducer, config: SearchConfig) -> None:
-        self.model = model
+    def __init__(self, model: Transducer, config: SearchConfig, fusion: Fusion) -> None:
+        self.model, self.fusion = model, fusion
+        self.token_scores = functools.lru_cache(_MAX_CACHED_STATES)(
+            lambda states: fusion.token_scores(states, len(bias))
+        )
         output = model.joiner.output_linear
         self.weight, bias = output.get_weight(), output.get_bias()
         assert bias is not None
@@ -212,19 +239,31 @@ class _Network:
         self.num_choices = min(config.choices, len(bias))
         self.lm: dict[Tokens, Tensor] = {}
 
-    def answer(self, am: Tensor, requests: dict[int, tuple[int, list[Tokens]]]) -> Iterable[tuple[int, list[Choices]]]:
-        """A request is a frame of `am` (N, T, J) and contexts. One whose scores are not finite gets no reply."""
-        rows = [(index, frame, context) for index, (frame, contexts) in requests.items() for context in contexts]
-        indices, frames, contexts = map(list, zip(*rows, strict=True))
-        hidden = self.activation(am[indices, frames] + self._decoder_outputs(contexts))
+    def answer(self, am: Tensor, requests: dict[int, tuple[int, list[_Future]]]) -> Iterable[tuple[int, list[Choices]]]:
+        """A request is a frame of `am` (N, T, J) and futures. One whose scores are not finite gets no reply."""
+        rows = [(index, frame, future) for index, (frame, futures) in requests.items() for future in futures]
+        indices, frames, futures = map(list, zip(*rows, strict=True))
+        size = self.model.decoder.context_size
+        hidden = self.activation(am[indices, frames] + self._decoder_outputs([future[:size] for future in futures]))
         log_probs = torch.addmm(self.bias, hidden, self.weight.T).log_softmax(dim=1)
-        values, symbols = log_probs.topk(self.num_choices, dim=1)
-        columns = zip(log_probs[:, BLANK].tolist(), symbols.tolist(), values.tolist(), strict=True)
-        choices = (Choices(blank, list(zip(*best, strict=True))) for blank, *best in columns)
+        choices = self._choices(log_probs, [future[size:] for future in futures])
         for index, (_, wanted) in requests.items():
             reply = [next(choices) for _ in wanted]
             if all(math.isfinite(each.blank) for each in reply):
                 yield index, reply
+
+    def _choices(self, log_probs: Tensor, states: list[States]) -> Iterator[Choices]:
+        """The fusion scores every token before the best are taken, so that it can bring one in."""
+        if self.fusion:
+            all_bonuses = torch.from_numpy(np.stack([self.token_scores(each) for each in states])).to(log_probs.device)
+            symbols = (log_probs + all_bonuses).topk(self.num_choices, dim=1).indices
+            values, bonuses = log_probs.gather(1, symbols), all_bonuses.gather(1, symbols).tolist()
+        else:
+            (values, symbols), bonuses = log_probs.topk(self.num_choices, dim=1), [()] * len(states)
+        for blank, *best, own in zip(
+            log_probs[:, BLANK].tolist(), symbols.tolist(), values.tolist(), bonuses, strict=True
+        ):
+            yield Choices(blank, list(zip(*best, strict=True)), own)
 
     def _decoder_outputs(self, contexts: list[Tokens]) -> Tensor:
         if len(self.lm) > _MAX_CACHED_CONTEXTS:
@@ -243,9 +282,9 @@ def _score(path: Path) -> float:
 def _ranked_extensions(paths: list[Path], choices: list[Choices]) -> list[tuple[float, Path, int, float]]:
     """(score, path, symbol, the symbol's log-probability), best first."""
     extensions = [
-        (path.score + log_prob, path, symbol, log_prob)
+        (path.score + log_prob + bonus, path, symbol, log_prob)
         for path, options in zip(paths, choices, strict=True)
-        for symbol, log_prob in options.best
+        for (symbol, log_prob), bonus in zip_longest(options.best, options.bonuses, fillvalue=0.0)
     ]
     return sorted(extensions, key=lambda extension: -extension[0])
 
@@ -258,11 +297,18 @@ def _merge(paths: dict[Tokens, Path], path: Path) -> None:
     paths[path.tokens] = path
 
 
-def _ranked(state: _State, method: str) -> list[Path]:
-    """Best first: by the score in `fast_beam_search`, and otherwise by the score per token, as in icefall."""
-    if method == "fast_beam_search":
-        return sorted(state.paths, key=_score, reverse=True)
-    return sorted(state.paths, key=lambda path: path.score / (state.forgotten + len(path.tokens)), reverse=True)
+def _scores(state: _State, path: Path, method: str, ended: bool) -> tuple[float, float, float]:
+    """A `Candidate`'s. `fast_beam_search` ranks by the score, and the others by the score per token, as in icefall."""
+    bonus = path.bonus + (state.fusion.finish(path.states) if ended else 0.0)
+    return path.score - path.bonus, bonus, 1 if method == "fast_beam_search" else state.forgotten + len(path.tokens)
+
+
+def _ranked(state: _State, method: str, ended: bool) -> list[Path]:
+    def merit(path: Path) -> float:
+        log_prob, bonus, divisor = _scores(state, path, method, ended)
+        return (log_prob + bonus) / divisor
+
+    return sorted(state.paths, key=merit, reverse=True)
 
 
 def _shortened(path: Path, num_tokens: int, context_size: int) -> Path:

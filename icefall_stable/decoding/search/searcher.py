@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
+from icefall_stable.decoding.scorers.fusion import Fusion
+from icefall_stable.decoding.search.config import Candidate, Hypothesis, SearchConfig
 from icefall_stable.decoding.search.ctc import CtcGreedySearch
 from icefall_stable.decoding.search.engine import Engine
-from icefall_stable.decoding.search.native import NativeSearch
+from icefall_stable.decoding.search.native import NativeSearch, has_kernels
 from icefall_stable.decoding.search.plain import PlainSearch
+from icefall_stable.decoding.search.rescoring import CtcRescorer
 from icefall_stable.errors import UserError
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.native.library import load_library
@@ -27,15 +29,23 @@ class Search:
 
     def __init__(self, searcher: "Searcher", state: Any) -> None:
         self._searcher, self._state = searcher, state
+        self._rescorer = CtcRescorer(weight) if (weight := searcher.config.ctc_weight) else None
         self.num_frames = 0
 
     def advance(self, frames: Tensor) -> None:
         """Search the next frames (T, D) of encoder output. `Searcher.advance` does so for many searches at once."""
         self._searcher.advance([self], frames[None], torch.tensor([len(frames)]))
 
-    def best(self) -> Hypothesis | None:
-        """The best path so far, without what `settle` has returned. None if a score was not finite."""
-        return self._searcher.best([self])[0]
+    def best(self, ended: bool = True) -> Hypothesis | None:
+        """The best path so far, without what `settle` has returned. None if a score was not finite.
+
+        Unless the utterance has `ended`, there is no score for the sentence's end and no CTC rescoring.
+        """
+        return self._searcher.best([self], ended)[0]
+
+    def nbest(self) -> list[Candidate]:
+        """All paths of the ended utterance, best first, without what `settle` has returned. Empty if not finite."""
+        return self._searcher.nbest([self], self._searcher.config.width)[0]
 
     def settle(self, before: int = 0) -> Hypothesis:
         """Return and forget the first tokens on which all paths agree, so that a stream's time and memory stay flat.
@@ -44,7 +54,7 @@ class Search:
         the frame `before` are dropped first.
         """
         engine = self._searcher._engine
-        (paths,) = engine.ranked([self._state], self._searcher.config.width)
+        paths = [path.hypothesis for path in engine.ranked([self._state], self._searcher.config.width, ended=False)[0]]
         if not paths:
             return Hypothesis([], [], [])
         shared = [_shared_length(paths[0], path) for path in paths]
@@ -52,7 +62,11 @@ class Search:
         kept = [rank for rank, length in enumerate(shared) if length >= overdue]
         num_tokens = min(shared[rank] for rank in kept)
         engine.forget(self._state, kept, num_tokens)
-        return paths[0].part(0, num_tokens)
+        settled = paths[0].part(0, num_tokens)
+        if self._rescorer:
+            disputed = [frame for rank in kept for frame in paths[rank].frames[num_tokens : num_tokens + 1]]
+            self._rescorer.settle(settled, min(disputed, default=self.num_frames))
+        return settled
 
 
 class Searcher:
@@ -60,8 +74,21 @@ class Searcher:
 
     @torch.no_grad()
     def __init__(
-        self, model: Transducer, config: SearchConfig, rnnt_type: str = "regular", native: bool = True
+        self,
+        model: Transducer,
+        config: SearchConfig,
+        rnnt_type: str = "regular",
+        native: bool = True,
+        fusion: Fusion | None = None,
     ) -> None:
+        """`fusion` is what `load_fusion` makes of the hotwords and language models that `config` names."""
+        if fusion is None and (config.hotwords or config.lm or config.lodr):
+            raise ValueError("the configuration names hotwords or a language model; pass what load_fusion returns")
+        if fusion and not config.has_beam:
+            raise ValueError(f"{config.decoding_method} has no beam, and cannot use a fusion")
+        if config.ctc_weight and model.ctc_output is None:
+            raise UserError("--ctc-weight needs a CTC head, and this model has none. Leave the flag out.")
+        fusion = Fusion(token_bonus=config.token_bonus or 0.0) if fusion is None else fusion
         self.model = model
         self.config = _one_symbol_per_frame(config) if rnnt_type == "modified" else config
         self._project: torch.nn.Module = model.joiner.encoder_proj
@@ -73,10 +100,10 @@ class Searcher:
                     "Choose another method, or train with --ctc-loss-scale above 0."
                 )
             self._project, self._engine = model.ctc_output, CtcGreedySearch(config.blank_penalty)
-        elif native and model.decoder.token_tables() is not None and (library := load_library("decoding")):
-            self._engine = NativeSearch(library, model, self.config)
+        elif native and has_kernels(model, fusion) and (library := load_library("decoding")):
+            self._engine = NativeSearch(library, model, self.config, fusion)
         else:
-            self._engine = PlainSearch(model, self.config)
+            self._engine = PlainSearch(model, self.config, fusion)
 
     def __str__(self) -> str:
         kind = "native" if isinstance(self._engine, NativeSearch) else "plain torch"
@@ -84,9 +111,13 @@ class Searcher:
 
     def __call__(self, encoder_out: Tensor, lengths: Tensor) -> list[Hypothesis | None]:
         """`encoder_out` is (N, T, D) and `lengths` (N,). An utterance whose scores are not finite gives None."""
+        return self.best(self.run(encoder_out, lengths))
+
+    def run(self, encoder_out: Tensor, lengths: Tensor) -> list[Search]:
+        """A new search for each utterance of the batch, advanced through all its frames."""
         searches = [Search(self, state) for state in self._engine.start(len(encoder_out))]
         self.advance(searches, encoder_out, lengths)
-        return self.best(searches)
+        return searches
 
     def start(self) -> Search:
         return Search(self, *self._engine.start(1))
@@ -102,9 +133,25 @@ class Searcher:
         self._engine.advance(states, self._project(encoder_out), sizes)
         for search, size in zip(searches, sizes, strict=True):
             search.num_frames += size
+        if self.config.ctc_weight and self.model.ctc_output is not None:
+            log_probs = self.model.ctc_output(encoder_out).float().log_softmax(dim=-1).cpu()
+            for search, own, size in zip(searches, log_probs, sizes, strict=True):
+                if search._rescorer and size:
+                    search._rescorer.add(own[:size].clone())
 
-    def best(self, searches: Sequence[Search]) -> list[Hypothesis | None]:
-        return [paths[0] if paths else None for paths in self._engine.ranked(self._states(searches), 1)]
+    def best(self, searches: Sequence[Search], ended: bool = True) -> list[Hypothesis | None]:
+        ranked = self.nbest(searches, 1) if ended else self._engine.ranked(self._states(searches), 1, ended=False)
+        return [paths[0].hypothesis if paths else None for paths in ranked]
+
+    def nbest(self, searches: Sequence[Search], count: int) -> list[list[Candidate]]:
+        """Up to `count` paths of each ended utterance, best first."""
+        ranked = self._engine.ranked(
+            self._states(searches), self.config.width if self.config.ctc_weight else count, True
+        )
+        return [
+            (search._rescorer.rescored(paths) if search._rescorer else paths)[:count]
+            for search, paths in zip(searches, ranked, strict=True)
+        ]
 
     def can_reach(self, tokens: Sequence[int], num_frames: int) -> bool:
         """Whether this search could emit `tokens` at all in so many encoder frames."""

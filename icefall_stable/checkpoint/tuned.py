@@ -1,0 +1,76 @@
+"""The search weights that `decode --tune` keeps beside a model's checkpoints, and `export` takes along."""
+
+import hashlib
+import json
+import logging
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from icefall_stable.checkpoint.trained import TrainedModel
+from icefall_stable.errors import UserError
+from icefall_stable.files import write_json
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+WEIGHTS_NAME = "tuned-search.json"
+LODR_NAME = "tuned-lodr.arpa"
+WITH_LM, WITHOUT_LM = "with_lm", "without_lm"
+
+_WEIGHTS = {"hotwords_score", "lm_scale", "lodr_scale", "token_bonus", "ctc_weight"}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`weights` are fields of `SearchConfig`. The rest says how they were found."""
+
+    weights: dict[str, float]
+    model: str
+    decoding_method: str
+    beam_size: int
+    dev_wer: float
+    lm: str | None = None
+    lm_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        if not all(name in _WEIGHTS and type(value) in (int, float) for name, value in self.weights.items()):
+            raise ValueError(f"{self.weights} are not search weights")
+
+
+def tuned_folder(trained: TrainedModel) -> Path:
+    return trained.sources[-1].parent
+
+
+def read_tuned(trained: TrainedModel) -> dict[str, Tuned]:
+    """What is stored for searches `WITH_LM` and `WITHOUT_LM`."""
+    path = tuned_folder(trained) / WEIGHTS_NAME
+    if not path.is_file():
+        return {}
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer icefall_stable. Upgrade, or delete it and tune again.")
+        if stored["tokenizer"] != _tokenizer_digest(trained):
+            logger.warning("%s was tuned for a model with another tokenizer, and is not used.", path)
+            return {}
+        return {kind: Tuned(**stored[kind]) for kind in (WITH_LM, WITHOUT_LM) if kind in stored}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error}). Delete it, and run `decode --tune` again.") from error
+
+
+def write_tuned(folder: Path, trained: TrainedModel, entries: dict[str, Tuned]) -> None:
+    header = {"format_version": FORMAT_VERSION, "tokenizer": _tokenizer_digest(trained)}
+    write_json(folder / WEIGHTS_NAME, header | {kind: asdict(entry) for kind, entry in entries.items()})
+
+
+def copy_tuned(trained: TrainedModel, folder: Path) -> None:
+    """Put the model's tuned weights, if it has any, beside a copy of it."""
+    if entries := read_tuned(trained):
+        write_tuned(folder, trained, entries)
+    if any(entry.weights.get("lodr_scale") for entry in entries.values()):
+        shutil.copyfile(tuned_folder(trained) / LODR_NAME, folder / LODR_NAME)
+
+
+def _tokenizer_digest(trained: TrainedModel) -> str:
+    return hashlib.sha256(trained.tokenizer.to_bytes()).hexdigest()[:16]

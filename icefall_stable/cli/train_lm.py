@@ -1,0 +1,33 @@
+"""Build a Kneser-Ney n-gram model over a checkpoint's tokens from plain text, for --lm, and print its perplexity."""
+
+import argparse
+from pathlib import Path
+
+from icefall_stable.checkpoint.averaging import CheckpointChoice
+from icefall_stable.checkpoint.trained import BPE_MODEL_HELP, load_trained
+from icefall_stable.cli.flags import add_flags, config_from_flags
+from icefall_stable.decoding.scorers.spelling import Speller
+from icefall_stable.decoding.scorers.train_lm import LmConfig, train_lm
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "text",
+        nargs="+",
+        type=Path,
+        metavar="TEXT",
+        help="text files with a sentence or a paragraph on each line; a prepared folder gives its training transcripts",
+    )
+    parser.add_argument(
+        "--checkpoint", type=Path, required=True, metavar="PATH", help="the model: a checkpoint, or its --exp-dir"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="PATH", help="FILE.arpa, or FILE.arpa.gz")
+    parser.add_argument("--bpe-model", type=Path, metavar="PATH", help=BPE_MODEL_HELP)
+    add_flags(parser, LmConfig)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = config_from_flags(LmConfig, args)
+    source = CheckpointChoice(exp_dir=args.checkpoint) if args.checkpoint.is_dir() else args.checkpoint
+    trained = load_trained(source, args.bpe_model)
+    print(train_lm(args.text, Speller(trained.tokenizer, trained.language), args.out, config))

@@ -1,0 +1,132 @@
+"""Phrases that the search should favour.
+
+Each time a phrase occurs as whole words, the sentence earns the phrase's weight for each of its tokens. So that a
+phrase survives in the beam until then, its tokens are paid in advance, and a match that breaks off pays them back.
+"""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from icefall_stable.data.records import printable
+from icefall_stable.data.sources.text_files import read_text_lines
+from icefall_stable.decoding.scorers.automaton import END, Automaton
+from icefall_stable.decoding.scorers.spelling import Speller
+from icefall_stable.decoding.scorers.trie import ROOT, Trie
+from icefall_stable.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MAX_PHRASES = 200_000
+MAX_PHRASE_CHARACTERS = 200
+MAX_WEIGHT = 20
+
+_NAMED_IN_LOG = 10
+# A separator between digits belongs to the phrase, as in "10:30" and "2,5".
+_WEIGHTED = re.compile(r"(?P<text>.*?)(?:\t|(?<!\d)(?:[:;] *|,))(?P<weight>[-+]?(?:\d+(?:[.,]\d*)?|\.\d+))")
+_BAD_WEIGHT = re.compile(r".*(?:\t| :(?=\S))(?P<weight>.+)")
+
+
+class Phrase(NamedTuple):
+    text: str  # normalised
+    weight: float | None  # None takes --hotwords-score
+
+
+def read_phrases(source: Path | Iterable[str], speller: Speller) -> list[Phrase]:
+    """The distinct phrases of a file or of lines. Those that the model cannot spell are named in a warning."""
+    name, lines = (str(source), read_text_lines(source)) if isinstance(source, Path) else ("hotwords", source)
+    weights: dict[str, float | None] = {}
+    unspellable = []
+    for number, written, weight in list(_entries(lines, name)):  # all are checked before the slow part
+        text = speller.normalize(written)
+        tokens = speller.tokenizer.encode(text)
+        if not tokens or speller.tokenizer.unk_id in tokens:
+            unspellable.append(f"{written} (line {number})")
+        elif weights.get(text) is None:
+            weights[text] = weight
+        elif weight not in (None, weights[text]):
+            raise UserError(f"{name}, line {number}: {written!r} already has the weight {weights[text]}. Keep one.")
+    if unspellable:
+        more = f", and {len(unspellable) - _NAMED_IN_LOG} more" if len(unspellable) > _NAMED_IN_LOG else ""
+        logger.warning(
+            "%s: %d phrase(s) cannot be spelled with this model's tokens, and are left out: %s. "
+            "Write them as they sound, in the letters of the training text.",
+            *(name, len(unspellable), printable(", ".join(unspellable[:_NAMED_IN_LOG])) + more),
+        )
+    if not weights:
+        logger.warning("%s has no phrase to favour.", name)
+    return [Phrase(*item) for item in weights.items()]
+
+
+def hotword_automaton(phrases: Iterable[Phrase], speller: Speller, default_weight: float) -> Automaton | None:
+    """None if no phrase has a weight other than zero."""
+    weights = {
+        tokens: weight
+        for phrase in phrases
+        if (weight := default_weight if phrase.weight is None else phrase.weight)
+        for tokens in speller.spellings(phrase.text)
+    }
+    if not weights:
+        return None
+    trie, advance, earned = _phrase_trie(weights, len(speller.pieces))
+    links = trie.suffix_links()
+    for level in trie.levels:  # a phrase that ends inside another's path counts too
+        earned[level] += earned[links[level]]
+    parents, _ = trie.arcs_into(slice(1, len(trie)))
+    ends_word = [token == END or speller.ends_word(token) for token in range(trie.num_symbols)]
+    return Automaton(
+        start_state=ROOT,
+        symbol_of=np.arange(trie.num_symbols, dtype=np.int32),
+        first_arcs=trie.first_arcs(len(trie)),
+        symbols=trie.arc_symbols(),
+        scores=advance[1:] - advance[parents],
+        targets=np.arange(1, len(trie), dtype=np.int32),
+        backoff_scores=advance[links] - advance,
+        backoff_targets=links,
+        word_end_scores=earned,
+        ends_word=np.array(ends_word, dtype=np.float32),
+    )
+
+
+def _phrase_trie(weights: Mapping[tuple[int, ...], float], vocab_size: int) -> tuple[Trie, np.ndarray, np.ndarray]:
+    """For each node also what has been paid in advance on reaching it, and the value of the phrase that ends there."""
+    lengths = np.array([len(tokens) for tokens in weights])
+    tokens = np.array([token for phrase in weights for token in phrase])
+    places, per_token = np.cumsum(lengths) - lengths, np.array(list(weights.values()), dtype=np.float32)
+    advance, earned = np.zeros((2, 1 + vocab_size + len(tokens)), dtype=np.float32)
+    trie, nodes = Trie(vocab_size), tokens[places] + 1
+    for depth in range(1, lengths.max() + 1):
+        if depth > 1:
+            nodes = trie.grow(nodes, tokens[places + depth - 1])
+        np.maximum.at(advance, nodes, depth * per_token)  # nothing is advanced on a negative weight
+        ended = lengths == depth
+        earned[nodes[ended]] = depth * per_token[ended]
+        nodes, places, lengths, per_token = (array[~ended] for array in (nodes, places, lengths, per_token))
+    return trie, advance[: len(trie)], earned[: len(trie)].copy()
+
+
+def _entries(lines: Iterable[str], name: str) -> Iterator[tuple[int, str, float | None]]:
+    """The line number, the phrase as written, and its weight."""
+    stripped = ((number, line.strip()) for number, line in enumerate(lines, start=1))
+    entries = ((number, line) for number, line in stripped if line and not line.startswith("# "))
+    for count, (number, line) in enumerate(entries, start=1):
+        where = f"{name}, line {number}"
+        if count > MAX_PHRASES:
+            raise UserError(f"{name} has over {MAX_PHRASES:,} phrases. For so much text, use `train-lm` and --lm.")
+        if len(line) > MAX_PHRASE_CHARACTERS:
+            raise UserError(f"{where}, has over {MAX_PHRASE_CHARACTERS} characters. Give each phrase its own line.")
+        if match := _WEIGHTED.fullmatch(line):
+            if abs(weight := float(match["weight"].replace(",", "."))) > MAX_WEIGHT:
+                raise UserError(
+                    f"{where}: the weight {match['weight']} is not between -{MAX_WEIGHT} and {MAX_WEIGHT}. "
+                    "If the number belongs to the phrase, leave only a space before it."
+                )
+            yield number, match["text"].strip(), weight
+        elif match := _BAD_WEIGHT.fullmatch(line):
+            raise UserError(f"{where}: {match['weight']!r} is not a weight. Write the line as `New York :2.5`.")
+        else:
+            yield number, line, None
