@@ -1,6 +1,8 @@
 """The processes of a data-parallel run, and the few things that they exchange."""
 
 import ctypes
+import inspect
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,6 +39,7 @@ class Ranks:
     world_size: int = 1
     gradient_group: Any = None
     watchdog: Watchdog = field(default_factory=Watchdog, compare=False)
+    own_group: Any = None  # of this rank alone, for `GradientExchange`
 
     @property
     def is_leader(self) -> bool:
@@ -154,25 +157,34 @@ def join_ranks(
     rank, world_size = placement.rank, placement.world_size
     store = meet(placement, config) if world_size > 1 else None
     watchdog = Watchdog(config, Heartbeats(store, rank, world_size))
-    with _process_groups(device, store, placement) as group, watchdog.running(), raising_abandoned_error():
-        yield Ranks(rank, world_size, group, watchdog)
+    with _process_groups(device, store, placement) as groups, watchdog.running(), raising_abandoned_error():
+        yield Ranks(rank, world_size, groups[0], watchdog, groups[1])
 
 
 @contextmanager
-def _process_groups(device: torch.device, store: Any, placement: Placement) -> Iterator[Any]:
-    """Yields the group for the gradients."""
+def _process_groups(device: torch.device, store: Any, placement: Placement) -> Iterator[tuple[Any, Any]]:
+    """Yields the group for the gradients, and one of this rank alone."""
     if store is None:
-        yield None
+        yield None, None
         return
     dist.init_process_group("gloo", store=store, rank=placement.rank, world_size=placement.world_size, timeout=_TIMEOUT)
-    group = dist.new_group(backend="nccl", timeout=_TIMEOUT) if device.type == "cuda" else None
+    group = _nccl_group(device) if device.type == "cuda" else None
+    own_groups = [dist.new_group([rank], backend="gloo") for rank in range(placement.world_size)]
     try:
-        yield group
+        yield group, own_groups[placement.rank]
     except BaseException:
         # Freeing a group, now or at exit, would wait for a collective that may never end.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((dist.group.WORLD, group)))
         raise
     dist.destroy_process_group()
+
+
+def _nccl_group(device: torch.device) -> Any:
+    """With `device_id` NCCL starts now, and takes its memory before the memory scan fills the card."""
+    # torch's default, and torchrun's, ends the process when a peer is lost. This mode raises, so there is time to save.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+    eager: dict[str, Any] = {"device_id": device} if "device_id" in inspect.signature(dist.new_group).parameters else {}
+    return dist.new_group(backend="nccl", timeout=_TIMEOUT, **eager)
 
 
 def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
