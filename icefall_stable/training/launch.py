@@ -12,6 +12,7 @@ import torch
 
 from icefall_stable.console import log_to_console
 from icefall_stable.data.preparation.lock import hold_data
+from icefall_stable.data.prepared import DESCRIPTION_NAME
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.model.speed import tune_process
 from icefall_stable.options import config_from_values, config_values, flag_name
@@ -84,8 +85,11 @@ def _run(config: TrainConfig, adapt: Adapter | None, ranks: Ranks, device: torch
 
 
 def _hold_corpora(config: TrainConfig, held: ExitStack) -> None:
-    for folder in (config.data.data_dir, *config.data.add_data):
-        held.enter_context(hold_data(folder))
+    """Keep `prepare` from replacing the data under the run."""
+    data = config.data
+    for folder in (data.manifest_dir.parent if data.manifest_dir else data.data_dir, *data.add_data):
+        if (folder / DESCRIPTION_NAME).is_file():
+            held.enter_context(hold_data(folder))
 
 
 def _run_trainer(trainer: Trainer, adapt: Adapter | None) -> None:
