@@ -20,7 +20,8 @@ _UNUSED = {"lang_dir": Path, "num_paths": int, "nbest_scale": float, "ngram_lm_s
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", type=Path, metavar="SOURCE", help="a table or any source of `prepare`")
-    add_flags(parser, DecodeConfig)
+    parser.add_argument("--tune", action="store_true", help="first choose the search's weights on the dev splits")
+    add_flags(parser, DecodeConfig, without=["nbest"])
     for name, kind in (dict.fromkeys(_SIZES, int) | _UNUSED).items():
         parser.add_argument(flag_name(name), type=kind, help=argparse.SUPPRESS)
 
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
     if unused := [flag_name(name) for name in _UNUSED if name in given]:
         logger.info("No search here uses %s.", ", ".join(unused))
     values = vars(args) | _data_flags(args)
+    if args.tune and not args.decoding_method:
+        values["decoding_method"] = "modified_beam_search"
     scores = decode(config_from_values(DecodeConfig, values), {name: given[name] for name in _SIZES if name in given})
     for split, score in scores.items():
         print(f"{split}: {score}")

@@ -18,6 +18,7 @@ COMMANDS = {
     "decode": "decode and score prepared test sets",
     "transcribe": "turn audio files into text",
     "score": "error rates from files of references and hypotheses, and whether two systems differ",
+    "train-lm": "build an n-gram language model from text, for --lm",
     "export": "write a compact checkpoint and ONNX files for sherpa-onnx",
     "replay": "run a dumped batch again and name the cause",
     "inspect": "report on a checkpoint's scales and weights, or repair them",

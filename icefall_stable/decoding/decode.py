@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,14 +21,17 @@ from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.reports import write_reports
 from icefall_stable.decoding.scoring import Result, Score, case_hint, score_results
 from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.decoding.search.weights import files_of, load_fusion, weights_of
 from icefall_stable.decoding.segments import SegmentConfig, split_at_pauses
+from icefall_stable.decoding.tune import tune
 from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import Fbank
 from icefall_stable.features.front_end import FrontEnd
-from icefall_stable.options import flag_name, option
+from icefall_stable.options import config_values, flag_name, option
 
 if TYPE_CHECKING:
     from icefall_stable.data.batch import Batch
+    from icefall_stable.data.prepared import PreparedData
     from icefall_stable.decoding.test_sets import TestSet
 
 logger = logging.getLogger(__name__)
@@ -50,6 +53,7 @@ class DecodeConfig:
     data: DataConfig = field(default_factory=DataConfig)
     source: Path | None = None  # a table or any other source of `prepare`, to decode instead of prepared splits
     language: str | None = option(None, "how the references are normalised (default: as the model's training texts)")
+    tune: bool = False  # first choose the search's weights on the dev splits, or on `source`
 
 
 def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None) -> dict[str, Score]:
@@ -57,26 +61,30 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None
 
     A model of cased text has a second score for each, named like test-uncased.
     """
-    trained, test_sets = _open(config)
+    trained, test_sets, data = _open(config)
     _check_sizes(trained, expected_sizes or {})
-    recognizer = Recognizer(trained.model, config.search, trained.rnnt_type, config.data.batch_seconds)
+    if config.tune:
+        search, fusion = tune(config.search, trained, _dev_sets(config, trained, data) if data else test_sets, data)
+    else:
+        search, fusion = load_fusion(config.search, trained, test_sets[0].language)
+    recognizer = Recognizer(trained.model, search, trained.rnnt_type, config.data.batch_seconds, fusion)
     folder = config.checkpoints.exp_dir / config.search.decoding_method
-    suffix, settings = _output_names(config.search, trained)
+    suffix, settings = _output_names(search, trained)
     # The names follow the flags. The search that ran differs from them if the model does not suit it.
-    provenance: dict[str, object] = {"model": trained.provenance, "search": asdict(recognizer.searcher.config)}
+    provenance: dict[str, object] = {"model": trained.provenance, "search": config_values(recognizer.searcher.config)}
     scores = {}
     with log_to_file(folder / f"log-decode-{suffix}-{time.strftime('%Y-%m-%d-%H-%M-%S')}"):
         logger.info("Decoding %s with %s", ", ".join(map(str, trained.sources)), recognizer.searcher)
         for test_set in test_sets:
             for name, score in _score(test_set, trained, recognizer).items():
-                inputs = {"weights": trained.sources[-1], "data": test_set.origin}
+                inputs = {"weights": trained.sources[-1], "data": test_set.origin, **files_of(search)}
                 write_reports(folder, f"{name.replace('/', '-')}-{suffix}", settings, score, provenance, inputs)
                 scores[name] = score
         logger.info("The transcripts and errors are in %s", folder)
     return scores
 
 
-def _open(config: DecodeConfig) -> tuple[TrainedModel, list["TestSet"]]:
+def _open(config: DecodeConfig) -> tuple[TrainedModel, list["TestSet"], "PreparedData | None"]:
     from icefall_stable.data.prepared import PreparedData
     from icefall_stable.decoding import test_sets
 
@@ -92,7 +100,15 @@ def _open(config: DecodeConfig) -> tuple[TrainedModel, list["TestSet"]]:
         chosen.append(
             test_sets.source_set(config.source, split or None, trained.language or "none", config.data, trained)
         )
-    return trained, chosen
+    if config.tune and config.source:
+        logger.warning("The weights are tuned on %s, so its score is too good.", config.source)
+    return trained, chosen, data
+
+
+def _dev_sets(config: DecodeConfig, trained: TrainedModel, data: "PreparedData") -> list["TestSet"]:
+    from icefall_stable.decoding.test_sets import prepared_set
+
+    return [prepared_set(name, *split, config.data, trained) for name, split in data.sets("dev").items()]
 
 
 def _score(test_set: "TestSet", trained: TrainedModel, recognizer: Recognizer) -> dict[str, Score]:
@@ -203,7 +219,8 @@ def _output_names(search: SearchConfig, trained: TrainedModel) -> tuple[str, str
         part = settings = method
     else:
         part, settings = f"{method}-beam-size-{search.beam_size}", f"beam_size_{search.beam_size}"
-    for name in ("blank_penalty", "tail_padding"):
-        if value := getattr(search, name):
+    others = {"blank_penalty": search.blank_penalty, "tail_padding": search.tail_padding, **weights_of(search)}
+    for name, value in others.items():
+        if value:
             part, settings = f"{part}-{name.replace('_', '-')}-{value}", f"{settings}_{name}_{value}"
     return f"{trained.name}-{part}" + ("-use-averaged-model" if trained.used_running_average else ""), settings

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
+from icefall_stable.decoding.scorers.fusion import Fusion
+from icefall_stable.decoding.search.config import Candidate, Hypothesis, SearchConfig
 from icefall_stable.decoding.search.searcher import Searcher
 from icefall_stable.model.transducer import Transducer
 
@@ -17,10 +18,15 @@ class Recognizer:
     """Runs the encoder and a search on the model's device. `max_duration` bounds a padded batch, in seconds."""
 
     def __init__(
-        self, model: Transducer, config: SearchConfig, rnnt_type: str = "regular", max_duration: float = 200.0
+        self,
+        model: Transducer,
+        config: SearchConfig,
+        rnnt_type: str = "regular",
+        max_duration: float = 200.0,
+        fusion: Fusion | None = None,
     ) -> None:
         self.model = model.eval()
-        self.searcher = Searcher(model, config, rnnt_type)
+        self.searcher = Searcher(model, config, rnnt_type, fusion=fusion)
         self.front_end = model.encoder.front_end
         self._tail_frames = round(config.tail_padding * self.front_end.frames_per_second)
         self._batch_frames = max_duration * self.front_end.frames_per_second
@@ -32,11 +38,15 @@ class Recognizer:
 
     def recognize(self, utterances: Sequence[Tensor]) -> list[Hypothesis | None]:
         """Each utterance is (T0, dim). One too short for the encoder has no tokens; None means non-finite scores."""
-        results: list[Hypothesis | None] = [Hypothesis([], [], []) for _ in utterances]
+        return [paths[0].hypothesis if paths else None for paths in self.nbest(utterances, 1)]
+
+    def nbest(self, utterances: Sequence[Tensor], count: int) -> list[list[Candidate]]:
+        """Up to `count` paths for each utterance, best first. One with non-finite scores has none."""
+        results = [[Candidate(Hypothesis([], [], []), 0.0)] for _ in utterances]
         for indices in self.batches([len(features) for features in utterances]):
-            found = self.searcher(*self.encode([utterances[index] for index in indices]))
-            for index, hypothesis in zip(indices, found, strict=True):
-                results[index] = hypothesis
+            searches = self.searcher.run(*self.encode([utterances[index] for index in indices]))
+            for index, paths in zip(indices, self.searcher.nbest(searches, count), strict=True):
+                results[index] = paths
         return results
 
     @torch.no_grad()
