@@ -12,7 +12,9 @@ from icefall_stable import __version__
 from icefall_stable.checkpoint.averaging import CheckpointChoice
 from icefall_stable.checkpoint.contents import model_contents, write_checkpoint
 from icefall_stable.checkpoint.trained import BPE_MODEL_HELP, CHECKPOINT_HELP, TrainedModel, choose_source, load_trained
+from icefall_stable.checkpoint.tuned import copy_tuned
 from icefall_stable.errors import UserError
+from icefall_stable.export.bpe_vocab import bpe_vocab
 from icefall_stable.files import PARTIAL_PREFIX, write_json, write_text
 from icefall_stable.model.families import family_of
 from icefall_stable.options import option
@@ -57,6 +59,8 @@ def export(config: ExportConfig) -> list[Path]:
         record = {"format_version": EXPORT_VERSION, "exported_by": f"icefall_stable {__version__}"} | trained.provenance
         _write_pretrained(trained, record, staging)
         write_text(staging / "tokens.txt", trained.tokenizer.tokens_txt())
+        write_text(staging / "bpe.vocab", bpe_vocab(trained.tokenizer))
+        copy_tuned(trained, staging)
         errors = _write_onnx(trained, record, staging, config.int8) if config.onnx else {}
         write_json(staging / "export.json", record | {"relative_errors": errors})
         written = [path.replace(out_dir / path.name) for path in sorted(staging.iterdir())]
