@@ -93,8 +93,7 @@ def build_library(part: str, level: str, package: Path = PACKAGE) -> None:
     """Bring one library up to date in `package`, a copy of the package's folder, and remove its older builds."""
     output = package / library_path(part, level).relative_to(PACKAGE)
     if level == CUDA:
-        compiler = nvcc.find()  # another compiler or other GPUs also call for a new build
-        if not output.exists() or (compiler and built_by(output) != compiler.describe()):
+        if not nvcc.is_current(built_by(output)):
             compile_cuda(sources(part, level), output)
     elif not output.exists():
         compile_cpu(sources(part, level), output, VECTOR_FLAGS[level])

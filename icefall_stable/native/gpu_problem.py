@@ -24,11 +24,11 @@ def find_gpu_problem(index: int = 0) -> str | None:
         )
     if not found.architectures:
         return _no_device(found)
-    cuda = "{}.{}".format(*found.cuda)
+    cuda = found.cuda[0]
     install = f"a build of torch for CUDA {cuda} or earlier from {_TORCH_PAGE}"
     if torch.version.cuda is None:
         return f"This machine has a GPU, but torch {torch.__version__} was built without CUDA. Install {install}"
-    if int(torch.version.cuda.split(".")[0]) > found.cuda[0]:
+    if int(torch.version.cuda.split(".")[0]) > cuda:
         return (
             f"torch {torch.__version__} was built for CUDA {torch.version.cuda}, but this machine's driver runs only "
             f"up to CUDA {cuda}. Update the driver, or install {install}"

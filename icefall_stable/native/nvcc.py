@@ -80,6 +80,14 @@ def find() -> Nvcc | None:
     return None
 
 
+def is_current(description: str | None) -> bool:
+    """Whether a library with this description is what a build would give now, or with no compiler, whether it runs."""
+    if compiler := find():
+        return description == compiler.describe()
+    built = re.fullmatch(r"nvcc (\d+)\..*compute_(\d+)", description or "")
+    return built is not None and _would_run(int(built[1]), int(built[2]))
+
+
 def requirements() -> list[str]:
     """What pip must fetch before the build: NVIDIA's compiler, if the CUDA library is wanted and no other will do."""
     wanted = is_required() or (setting() == "auto" and wanted_architectures())

@@ -99,6 +99,12 @@ def test_a_library_is_built_again_only_for_another_compiler_or_gpu(machine, tmp_
     with pytest.raises(build.BuildError, match="unsupported compiler"):
         build.build_library("losses", build.CUDA, tmp_path)
 
+    (tmp_path / "bin/nvcc").unlink()
+    build.build_library("losses", build.CUDA, tmp_path)  # its PTX still serves
+    monkeypatch.setattr(driver, "find_driver", lambda: Driver(OLD, (80,)))
+    with pytest.raises(build.BuildError, match="nvcc of CUDA 12"):
+        build.build_library("losses", build.CUDA, tmp_path)
+
 
 @pytest.mark.parametrize(
     ("found", "card", "torch_cuda", "expected"),
@@ -107,8 +113,8 @@ def test_a_library_is_built_again_only_for_another_compiler_or_gpu(machine, tmp_
         (Driver(NEW, (), NO_DEVICE), False, "13.0", None),
         (None, True, "13.0", "libcuda.so.1 is missing"),
         (Driver(NEW, (), "driver mismatch"), True, "13.0", "driver says: driver mismatch"),
-        (Driver(OLD, (80,)), True, None, "without CUDA. Install a build of torch for CUDA 12.4 or earlier"),
-        (Driver(OLD, (80,)), True, "13.0", "built for CUDA 13.0, but this machine's driver runs only up to CUDA 12.4"),
+        (Driver(OLD, (80,)), True, None, "without CUDA. Install a build of torch for CUDA 12 or earlier"),
+        (Driver(OLD, (80,)), True, "13.0", "built for CUDA 13.0, but this machine's driver runs only up to CUDA 12."),
         (Driver(OLD, (80,)), True, "12.8", "cannot start CUDA (out of luck)"),
     ],
 )
