@@ -12,13 +12,13 @@ from tests.data.corpus import WORDS, tone_audio, word_tokenizer
 from tests.decoding.helpers import small_model, some_text
 
 
-def train_on_tones(**sizes):
+def train_on_tones(build=small_model, **sizes):
     """A model that transcribes `tone_audio`, in about two seconds of training.
 
     It needs no alignment search: it learns to name the tone that it hears, unless that was its last token.
     """
     tokenizer, generator = word_tokenizer(), np.random.default_rng(0)
-    model = small_model(tokenizer.vocab_size, **sizes)
+    model = build(tokenizer.vocab_size, **sizes)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.004)
     for step in range(120):
         texts = [some_text(generator, 2) for _ in range(3)]
