@@ -1,0 +1,38 @@
+from icefall_stable.checkpoint.contents import read_checkpoint
+from icefall_stable.cli.main import main
+from icefall_stable.decoding.scoring import Result, score_results
+from icefall_stable.training.dev_errors import DevErrors
+from tests.training.runs import log_text, run
+
+
+def test_the_logged_rate_is_that_of_decoding_the_epoch(tones, tmp_path, capsys):
+    run(
+        tones,
+        tmp_path,
+        num_epochs=16,
+        initial_lr=0.01,
+        clean_steps=1000,
+        gentle_start=True,
+        ctc_loss_scale=0.5,
+        rnnt_type="modified",
+    )
+    best = read_checkpoint(tmp_path / "best-valid-wer.pt")
+    assert best["best_valid_wer"] < 100
+    assert f"Epoch {best['cur_epoch']}, dev: WER {best['best_valid_wer']:.2f}%" in log_text(tmp_path)
+    flags = ["--data-dir", tones, "--exp-dir", tmp_path, "--checkpoint", tmp_path / "best-valid-wer.pt"]
+    assert main(["decode", *map(str, flags), "--splits", "dev"]) == 0
+    assert f"dev: WER {best['best_valid_wer']:.2f}%" in capsys.readouterr().out
+
+
+def test_a_run_stops_when_the_rate_no_longer_improves_and_remembers_that(tones, tmp_path, monkeypatch):
+    """The first two epochs have learnt nothing yet, and do not use up the patience."""
+    errors = iter([10, 10, 10, 5, 6, 5, 4, 9])
+    scripted = lambda *_: {"dev": score_results([Result("u", "A " * 10, "A " * (10 - next(errors)))])}  # noqa: E731
+    monkeypatch.setattr(DevErrors, "measure", scripted)
+    for _ in range(2):
+        incidents = run(tones, tmp_path, num_epochs=8, early_stop_patience=2)
+        assert max(path.name for path in tmp_path.glob("epoch-*")) == "epoch-6.pt"
+    assert "epoch 4's 50.00%" in next(one.detail for one in incidents if one.kind == "no-improvement")
+    assert read_checkpoint(tmp_path / "best-valid-wer.pt")["cur_epoch"] == 4
+    run(tones, tmp_path, num_epochs=8, early_stop_patience=3)
+    assert read_checkpoint(tmp_path / "best-valid-wer.pt")["cur_epoch"] == 7
