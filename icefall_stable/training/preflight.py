@@ -3,11 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from icefall_stable.console import format_table
+from icefall_stable.errors import UserError
+from icefall_stable.model.speed import compile_layers
 from icefall_stable.training.diagnose.tracing import traced
 from icefall_stable.training.step.objective import Examples
 from icefall_stable.training.step.passes import Pass, preserved_random_state
@@ -36,6 +39,22 @@ def scan_memory(step: TrainingStep, largest: Iterable[Examples]) -> None:
     step.passes.clear_gradients()
 
 
+def try_compiler(step: TrainingStep, batches: Iterable[Examples]) -> None:
+    """Compile now, on the first of `batches`, so that a compiler which does not work is found before training."""
+    for examples in islice(batches, 1):
+        logger.info("Compiling the encoder's layers. This can take minutes.")
+        try:
+            _dry_run(step, examples)
+        except Exception as error:
+            step.passes.give_up_compiling(error)
+            if not _runs(step, examples):  # the batch is to blame after all, and the guard will deal with it
+                step.passes.compiler_failure = None
+                compile_layers(step.model)
+    step.passes.clear_gradients()
+    if failure := step.passes.compiler_failure:
+        raise UserError(f"{failure}. It needs a C++ compiler, and Triton on a GPU. Mend that, or give --compile false.")
+
+
 def diagnostics(step: TrainingStep, batches: Iterable[Examples]) -> str:
     """A table of each module's outputs and their gradients, and each parameter and its gradient."""
     seen: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
@@ -62,6 +81,14 @@ def diagnostics(step: TrainingStep, batches: Iterable[Examples]) -> str:
             [name, f"{(sum(squares) / count) ** 0.5:.3g}", f"{max(largest):.3g}", f"{sum(positive) / count:.2f}"]
         )
     return format_table(["tensor", "RMS", "largest magnitude", "share positive"], rows)
+
+
+def _runs(step: TrainingStep, examples: Examples) -> bool:
+    try:
+        _dry_run(step, examples)
+    except Exception:
+        return False
+    return True
 
 
 def _dry_run(step: TrainingStep, examples: Examples) -> Pass:

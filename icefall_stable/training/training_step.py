@@ -16,6 +16,7 @@ from icefall_stable.training.guard.decisions import Action, Decision, Guard
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.guard.triage import RankReport, Triage
 from icefall_stable.training.guard.weights import ScaleWatch, WeightCheck
+from icefall_stable.training.step.exchange import GradientExchange
 from icefall_stable.training.step.loss_scale import LossScale
 from icefall_stable.training.step.metrics import Totals
 from icefall_stable.training.step.objective import Examples, Objective
@@ -79,20 +80,26 @@ class TrainingStep:
             measure_gradient=config.safety.guard or self.loss_scale.enabled,
             accumulation=Accumulation(config.optim.accum_grad, config.data.batch_seconds),
         )
+        if self.ranks.world_size > 1:
+            self.passes.exchange = GradientExchange(self.passes.parameters, self.ranks)
 
     def run(self, examples: Examples, step: int, epoch: int, report: RankReport | None = None) -> StepResult:
         """`step` and `epoch` count from 1. Whatever `report` already holds reaches the other ranks."""
         report = report or RankReport()
         self._set_schedule(step, epoch)
+        if exchange := self.passes.exchange:
+            exchange.begin()
         self._compute_gradient(examples, step, report)
+        report.sent_outdated_gradient = exchange is not None and exchange.send_rest()
         self._record(examples, step, epoch, report)
 
         reports = self.ranks.gather(report)
+        if exchange:
+            exchange.finish(any(report.sent_outdated_gradient for report in reports))
         if error := next((report.user_error for report in reports if report.user_error), None):
             raise RefusedBatch(error)
         decision = self.guard.decide(reports)
         if decision.action is Action.APPLY:
-            self.ranks.average_gradients(self.passes.parameters)
             self.optimizer.step()
             # The scale that one outsized gradient needed would make thousands of ordinary ones underflow.
             usual = [report for report in reports if all(one.kind != "gradient-spike" for one in report.incidents)]
@@ -149,6 +156,11 @@ class TrainingStep:
         report.weights_fault = triage.weights_fault()
 
     def _record(self, examples: Examples, step: int, epoch: int, report: RankReport) -> None:
+        if failure := self.passes.compiler_failure:
+            report.incidents.insert(
+                0, Incident("compiler-failure", "warn", f"{failure}, so the layers now run without it")
+            )
+            self.passes.compiler_failure = None
         for incident in report.incidents:
             incident.step, incident.epoch, incident.rank = step, epoch, self.ranks.rank
         if self.dumps and (serious := list(filter(needs_dump, report.incidents))):

@@ -30,6 +30,7 @@ class RankReport:
     weights_fault: str | None = None
     user_error: str | None = None
     signal: int = 0
+    sent_outdated_gradient: bool = False  # what went out during the backward pass is not the final gradient
 
 
 def describe_error(error: BaseException) -> str:

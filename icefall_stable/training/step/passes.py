@@ -1,5 +1,6 @@
 """Forward and backward passes over one rank's examples, in as many pieces as memory demands."""
 
+import logging
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -10,8 +11,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from icefall_stable.model.speed import is_compiler_failure, uncompile_layers
+from icefall_stable.training.step.exchange import GradientExchange
 from icefall_stable.training.step.metrics import Totals
 from icefall_stable.training.step.objective import LOSS_NAMES, Examples, Objective
+
+logger = logging.getLogger(__name__)
 
 # A transcript this long, with more tokens than twice any encoder length, runs alone: the rest would be padded to it.
 _OUTLIER_TOKENS = 200
@@ -82,6 +87,8 @@ class Passes:
         self.measure_gradient = measure_gradient
         self.accumulation = accumulation or Accumulation()
         self.parameters = [parameter for parameter in objective.model.parameters() if parameter.requires_grad]
+        self.exchange: GradientExchange | None = None  # among several ranks
+        self.compiler_failure: str | None = None  # until it has been reported
 
     def gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
@@ -89,6 +96,8 @@ class Passes:
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+        if self.exchange:
+            self.exchange.discard()
 
     def scale_gradients(self, factor: float) -> None:
         if factor != 1.0 and (gradients := self.gradients()):
@@ -103,7 +112,12 @@ class Passes:
         while True:
             seed_everything(seed)
             self.clear_gradients()
-            terms, failed = self._run_pieces(examples, pieces, step, loss_scale)
+            try:
+                terms, failed = self._run_pieces(examples, pieces, step, loss_scale)
+            except Exception as error:
+                if not (is_compiler_failure(error) and self.give_up_compiling(error)):
+                    raise
+                continue
             if failed is None:
                 break
             piece = pieces.pop(len(terms))
@@ -128,6 +142,15 @@ class Passes:
                 norms.append(None)
         return norms
 
+    def give_up_compiling(self, error: BaseException) -> bool:
+        """A new kind of batch can call the compiler at any step, and its failure is no fault of that batch."""
+        if not uncompile_layers(self.objective.model):
+            return False
+        logger.info("The compiler's error:", exc_info=error)
+        cause = " ".join(str(error).split())[:200]
+        self.compiler_failure = f"--compile failed ({type(error).__name__}: {cause})"
+        return True
+
     def _first_pieces(self, examples: Examples) -> list[list[int]]:
         if len(examples) == 0:
             return []
@@ -147,17 +170,21 @@ class Passes:
         terms = []
         try:
             for piece in pieces:
-                terms.append(self._run_piece(examples.select(piece), step, loss_scale))
+                terms.append(self._run_piece(examples.select(piece), step, loss_scale, piece is pieces[-1]))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             return terms, (str(error) or "out of memory").splitlines()[0][:200]
         return terms, None
 
-    def _run_piece(self, examples: Examples, step: int | None, loss_scale: float) -> Tensor:
+    def _run_piece(self, examples: Examples, step: int | None, loss_scale: float, last: bool) -> Tensor:
         losses = self.objective(examples, step)
         if torch.is_grad_enabled():
-            (losses.total.sum() * loss_scale).backward()
+            loss = losses.total.sum() * loss_scale
+            if self.exchange and last:
+                self.exchange.backward(loss, loss_scale)
+            else:
+                loss.backward()
         return losses.terms.detach()
 
     def _read(self, terms: Tensor) -> tuple[float, list[list[float]]]:
