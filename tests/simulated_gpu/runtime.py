@@ -8,7 +8,7 @@ import torch
 
 from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.native import build, library
-from tests.simulated_gpu.tensor import finish_copies
+from tests.simulated_gpu.tensor import finish_copies, memory
 
 # Tests may change these. The memory is only reported: it sets no limit.
 properties = SimpleNamespace(name="simulated GPU", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132)
@@ -60,9 +60,9 @@ class _Selection(contextlib.nullcontext):
 def install(emulated_library):
     answers = {
         **dict.fromkeys(("_lazy_init", "set_device", "manual_seed_all", "get_rng_state", "set_rng_state")),
-        **dict.fromkeys(("empty_cache", "reset_peak_memory_stats")),
+        "empty_cache": None,
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
-        **dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
+        **dict.fromkeys(("current_device", "memory_reserved"), 0),
         "device_count": 1,
         "is_current_stream_capturing": False,
         "get_device_properties": properties,
@@ -73,6 +73,9 @@ def install(emulated_library):
     torch.cuda.get_device_name = lambda device=None: properties.name
     torch.cuda.get_device_capability = lambda device=None: (properties.major, properties.minor)
     torch.cuda.mem_get_info = lambda device=None: (properties.total_memory, properties.total_memory)
+    torch.cuda.reset_peak_memory_stats = memory.watch
+    torch.cuda.memory_allocated = lambda device=None: memory.allocated
+    torch.cuda.max_memory_allocated = lambda device=None: memory.peak
     torch.cuda.synchronize = lambda device=None: finish_copies()
     torch.cuda.current_stream = lambda device=None: Stream()
     torch.cuda.Event, torch.cuda.Stream = Event, Stream

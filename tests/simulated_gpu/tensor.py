@@ -1,6 +1,7 @@
 """Tensors that claim to be on cuda:0 and compute on the CPU, under a GPU's rules."""
 
 import math
+import weakref
 
 import torch
 from torch import Tensor
@@ -15,6 +16,31 @@ _copies_under_way = []
 _library = torch.library.Library("aten", "IMPL")
 
 
+class Memory:
+    """The bytes of the tensors made since `watch`, which is not the default because it costs time."""
+
+    def __init__(self):
+        self.watched, self.allocated, self.peak = False, 0, 0
+        self._known = set()
+
+    def watch(self, _device=None):
+        self.watched, self.peak = True, self.allocated
+
+    def note(self, storage):
+        if (address := storage.data_ptr()) not in self._known:
+            self._known.add(address)
+            self.allocated += storage.nbytes()
+            self.peak = max(self.peak, self.allocated)
+            weakref.finalize(storage, self._release, address, storage.nbytes())
+
+    def _release(self, address, size):
+        self._known.discard(address)
+        self.allocated -= size
+
+
+memory = Memory()
+
+
 class GpuTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -23,6 +49,8 @@ class GpuTensor(Tensor):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
         self = Tensor._make_wrapper_subclass(cls, values.shape, **layout, dtype=values.dtype, device=GPU)
         self.held = values
+        if memory.watched:
+            memory.note(values.untyped_storage())
         return self
 
     def __repr__(self):
