@@ -27,10 +27,15 @@ class Encoder(nn.Module, ABC):
     subsampling_factor: float  # feature frames for each output frame
     front_end: FrontEnd = FBANK
     progress = Progress()
+    tail_frames = 0  # the quiet feature frames that decoding appends at least, for a model that emits late
 
     @abstractmethod
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(N, T0, front_end.dim) and (N,) to (N, T, output_dim) and (N,). The padding may hold anything, even NaN."""
+
+    def forward_each(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """For decoding: `forward`, where each utterance comes out as it does alone."""
+        return self(features, lengths)
 
     @abstractmethod
     def output_frames(self, feature_frames: Frames) -> Frames:

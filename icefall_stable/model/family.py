@@ -10,6 +10,7 @@ from torch import Tensor
 
 from icefall_stable.errors import UserError
 from icefall_stable.model.health import Problem, ScaleHealth, check_scales
+from icefall_stable.model.onnx_format import OnnxFormat
 from icefall_stable.model.transducer import Transducer, TransducerConfig
 from icefall_stable.options import Flags, check_options, flag_name
 
@@ -81,6 +82,7 @@ class Family:
     options_class: type[FamilyOptions]
     icefall_recipes = ""  # those whose checkpoints `recognise` knows
     kept_in_fine_tuning: tuple[str, ...] = ()  # flags that --init-from takes over from the checkpoint
+    scale_limits: tuple[float, float] | None = None  # where the model itself holds its log-scales, in place of a clamp
 
     @property
     def name(self) -> str:
@@ -128,6 +130,21 @@ class Family:
     def export_for_icefall(self, model: Transducer) -> dict[str, Any] | None:
         """The entries of a checkpoint that must differ for icefall's scripts to load it, if any."""
         return None
+
+    def icefall_flags(self, model: Transducer) -> Flags:
+        """What icefall's scripts must be told about the exported model. They load one of other sizes without a word."""
+        return {}
+
+    def flags_from_icefall(self, flags: Mapping[str, Any]) -> Flags:
+        """The training flags of one of icefall's checkpoints that have other names or defaults here."""
+        return {}
+
+    def onnx_format(self, model: Transducer, streaming: bool, ctc: bool) -> OnnxFormat:
+        """The encoder's graph, for a stream or whole utterances, and for the CTC head or the joiner."""
+        if streaming or ctc:
+            flag = "--streaming false" if streaming else "--onnx-head transducer"
+            raise UserError(f"sherpa-onnx cannot run such a graph of --encoder {self.name}. Give {flag}.")
+        return OnnxFormat(self.onnx_metadata(model))
 
     def onnx_metadata(self, model: Transducer) -> dict[str, object]:
         """What sherpa-onnx reads from the encoder's file."""

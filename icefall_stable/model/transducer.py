@@ -25,6 +25,7 @@ class TransducerConfig(ABC):
     joiner_dim: int
     context_size: int
     ctc_head: bool
+    use_transducer: bool = True  # without it the model has only its encoder and CTC head
 
     @property
     @abstractmethod
@@ -102,8 +103,9 @@ class Transducer(nn.Module):
         super().__init__()
         self.config = config
         self.encoder = config.build_encoder()
-        self.decoder = config.build_decoder()
-        self.joiner = config.build_joiner()
-        self.simple_am_proj = config.build_head("simple_am_proj", config.output_dim)
-        self.simple_lm_proj = config.build_head("simple_lm_proj", config.decoder_dim)
+        if config.use_transducer:
+            self.decoder = config.build_decoder()
+            self.joiner = config.build_joiner()
+            self.simple_am_proj = config.build_head("simple_am_proj", config.output_dim)
+            self.simple_lm_proj = config.build_head("simple_lm_proj", config.decoder_dim)
         self.ctc_output = config.build_head("ctc_output", config.output_dim) if config.ctc_head else None
