@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from icefall_stable.data.augment import (
     NOISE_PROBABILITY,
@@ -26,6 +27,7 @@ from icefall_stable.data.workers import parallel_map
 from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import FBANK, Fbank
 from icefall_stable.features.front_end import FrontEnd
+from icefall_stable.transfer import sent_ahead
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +58,9 @@ class TrainLoader:
         rank: int = 0,
         world_size: int = 1,
         front_end: FrontEnd = FBANK,
+        device: torch.device | None = None,
     ) -> None:
+        self._device = device or torch.device("cpu")  # to which features are copied ahead of need
         self._config, self._seed, self._rank, self._world_size = config, seed % 2**64, rank, world_size
         self._noise, self._front_end = data.noise_cuts, front_end
         self._schedule = Schedule(data, config, self._seed, world_size)
@@ -82,7 +86,7 @@ class TrainLoader:
 
         slots = range(start * self._world_size + self._rank, self.num_batches * self._world_size, self._world_size)
         loaded = parallel_map(self._load, map(task, slots), self._config.num_workers, self._config.worker_timeout)
-        yield from _as_batches(loaded, self._front_end)
+        yield from sent_ahead(_as_batches(loaded, self._front_end), lambda batch: batch.features, self._device)
 
     def largest_batches(self) -> list[Batch]:
         """The batches that need the most memory: with the longest cut, the most frames, and the most cuts."""

@@ -56,6 +56,9 @@ class TrainConfig:
     world_size: int = option(1, "processes to start on this machine, one per GPU; ignored under torchrun", minimum=1)
     master_port: int = option(12354, "the port on which those processes meet", minimum=1, maximum=65535)
     compile: bool = option(False, "compile the encoder's layers with torch.compile")
+    fit_batch: bool = option(
+        False, "size a new run's batch to the GPU and the corpus (default: without --max-duration)"
+    )
     scan_memory: bool | None = option(None, "try the largest batches before training (default: on a GPU)")
 
     save_every_n: int = option(4000, "steps between checkpoint-<n>.pt files", minimum=1)
@@ -97,11 +100,17 @@ class TrainConfig:
             raise UserError("--lm-scale and --am-scale are shares of one loss, and must not add up to more than 1.")
 
     @property
+    def joined_seconds(self) -> float:
+        """Of the audio that one rank takes for one update."""
+        return self.data.batch_seconds * self.optim.accum_grad
+
+    @property
     def loader_config(self) -> DataConfig:
         """With CR-CTC the loader only warps an utterance, as the loss masks its two views differently."""
+        data = replace(self.data, max_duration=self.joined_seconds)
         if not self.loss.use_cr_ctc:
-            return self.data
-        return replace(self.data, enable_spec_aug=True, spec_aug_freq_masks=0, spec_aug_time_masks=0)
+            return data
+        return replace(data, enable_spec_aug=True, spec_aug_freq_masks=0, spec_aug_time_masks=0)
 
 
 def screen_for(model: Transducer, config: TrainConfig) -> Screen:

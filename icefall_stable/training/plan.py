@@ -13,6 +13,7 @@ from icefall_stable.model.family import Family
 from icefall_stable.options import Flags, FlagValue, config_from_values, convert, flag_fields, flag_name
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.corpus_defaults import corpus_defaults
+from icefall_stable.training.device_defaults import device_defaults
 from icefall_stable.training.step.optimizer import OptimConfig
 from icefall_stable.training.stored_flags import flags_in, flags_of_run, locate_data
 
@@ -50,6 +51,8 @@ def plan_run(given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) 
     config = config_from_values(TrainConfig, chosen | {"use_cr_ctc": False})  # its CTC weight may be a default
     flags = _defaults(config, chosen, inherited, family) | chosen
     flags["ctc_loss_scale"] = _ctc_weight(flags, given)
+    if stored is None:
+        flags |= device_defaults(config.device, flags, chosen)
     if stored is not None or config.init_from:
         flags |= {name: None for name in config.model.shape_flags() if name not in given}  # the checkpoint has these
     if config.init_from and "warm_step" not in own:

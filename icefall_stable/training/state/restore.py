@@ -50,19 +50,26 @@ def choose_tokenizer(config: TrainConfig, data: PreparedData, start: Start) -> T
 
 
 def build_model(
-    config: TrainConfig, tokenizer: Tokenizer, start: Start, world_size: int = 1, epoch_seconds: float = 0.0
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    start: Start,
+    world_size: int = 1,
+    epoch_seconds: float = 0.0,
+    trial: bool = False,
 ) -> Transducer:
+    """A `trial` model is only measured, so its family does not start a run with it."""
     model = _model_with_weights(config, tokenizer, start, world_size)
     model.encoder.train_top_layers(parse_layer_count(config.train_encoder_layers))
     run = Run(config_values(config), epoch_seconds, tokenizer.to_bytes(), is_new=start.path is None)
-    family_named(config.encoder).start_training(model, run)
+    if not trial:
+        family_named(config.encoder).start_training(model, run)
     return model
 
 
 def _fitted_to_run(model: TransducerConfig, config: TrainConfig, world_size: int) -> TransducerConfig:
     family = family_named(config.encoder)
     model = family.config_for_layers(model, parse_layer_count(config.train_encoder_layers))
-    return family.config_for_run(model, config.data.batch_seconds * world_size)
+    return family.config_for_run(model, config.joined_seconds * world_size)
 
 
 def _model_with_weights(config: TrainConfig, tokenizer: Tokenizer, start: Start, world_size: int) -> Transducer:
