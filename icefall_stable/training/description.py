@@ -25,6 +25,8 @@ def describe_run(step: TrainingStep, data: PreparedData, loader: TrainLoader, po
         backend = losses.backend_name(device)
     logger.info("Model: %s parameters, %s", f"{sum(one.numel() for one in parameters):,}", step.model.config)
     logger.info("Device: %s; ranks: %d; loss back end: %s", device, step.ranks.world_size, backend)
+    tf32 = ", with TF32 for float32 products" if device.type == "cuda" else ""
+    logger.info("Precision: %s%s", config.optim.precision, tf32)
     logger.info("An epoch has %d steps and %.2f hours.", loader.num_batches, epoch_seconds(data) / 3600)
     for group in loader.excluded:
         logger.warning("%s", group)
