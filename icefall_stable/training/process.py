@@ -56,6 +56,8 @@ def check_device_can_run(device: torch.device, loss_backend: str, precision: str
         raise UserError(f"--loss-backend {loss_backend}: {error}") from None
     if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise UserError("This GPU has no bfloat16. Use --precision fp16 or fp32.")
+    if precision == "bf16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        logger.warning("This GPU only emulates bfloat16, which is slow. Use --precision fp16.")
     if precision == "fp16" and device.type == "cpu" and torch.__version__ < "2.2":
         raise UserError("--precision fp16 on a CPU needs torch 2.2 or later. Use bf16 or fp32.")
 

@@ -24,9 +24,12 @@ class RunningAverage:
     @torch.no_grad()
     def update(self, model: nn.Module, step: int) -> None:
         if step > self.steps:
-            for name, value in model.state_dict().items():
+            weights = model.state_dict()
+            if any(value.is_cuda for value in weights.values()):
+                weights = on_cpu(weights)  # in a few large copies
+            for name, value in weights.items():
                 if value.is_floating_point():
-                    self.weights[name].lerp_(value.cpu(), (step - self.steps) / step)
+                    self.weights[name].lerp_(value, (step - self.steps) / step)
                 else:  # a counter or an index has no mean
                     self.weights[name].copy_(value)
             self.steps = step
