@@ -3,18 +3,22 @@
 
 import statistics
 import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
 from icefall_stable.cli.flags import add_flags, config_from_flags
 from icefall_stable.cli.main import Parser, report_errors
 from icefall_stable.console import format_table, track
-from icefall_stable.experiments.step_benchmark import BenchmarkConfig, guard_costs, run_benchmark
+from icefall_stable.experiments.step_benchmark import BenchmarkConfig, Timing, guard_costs, run_benchmark
+from icefall_stable.files import write_json
 
 HEADER = ["Model", "Layers", "Step (s)", "Product GFLOP/s", "Times the floor", "Audio s per s", "Peak memory (GB)"]
 
 
-def step_table(config: BenchmarkConfig) -> str:
+def step_table(timings: Sequence[Timing]) -> str:
     rows = [
         (
             timing.model_size,
@@ -25,7 +29,7 @@ def step_table(config: BenchmarkConfig) -> str:
             f"{timing.audio_per_second:.0f}",
             f"{timing.peak_bytes / 1e9:.2f}",
         )
-        for timing in track(run_benchmark(config), "Versions timed")
+        for timing in timings
     ]
     return format_table(HEADER, rows)
 
@@ -42,11 +46,21 @@ def guard_table(config: BenchmarkConfig) -> str:
 def main() -> None:
     parser = Parser(description=__doc__)
     add_flags(parser, BenchmarkConfig)
-    config = config_from_flags(BenchmarkConfig, parser.parse_args())
-    table = guard_table(config) if config.guard_cost else step_table(config)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the steps' timings to this file")
+    args = parser.parse_args()
+    config = config_from_flags(BenchmarkConfig, args)
+    timings = [] if config.guard_cost else list(track(run_benchmark(config), "Versions timed"))
+    table = guard_table(config) if config.guard_cost else step_table(timings)
     threads = config.threads or torch.get_num_threads()
     device = torch.cuda.get_device_name() if config.device == "cuda" else f"CPU, {threads} threads"
     print(f"torch {torch.__version__}, {device}, {config.precision}\n\n{table}")
+    if args.json:
+        rows = [
+            asdict(one) | {"times_floor": one.times_floor, "audio_per_second": one.audio_per_second} for one in timings
+        ]
+        write_json(
+            args.json, {"torch": torch.__version__, "device": device, "precision": config.precision, "steps": rows}
+        )
 
 
 if __name__ == "__main__":

@@ -12,19 +12,12 @@ from dataclasses import dataclass
 
 import torch
 
-from icefall_stable.data.batch import Batch
 from icefall_stable.errors import UserError
-from icefall_stable.model.conformer.config import MODEL_SIZES
-from icefall_stable.model.conformer.family import ConformerConfig
+from icefall_stable.experiments.random_step import BatchShape, RandomStep
 from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.speed import compile_layers, tune_process
-from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
-from icefall_stable.training.config import TrainConfig
-from icefall_stable.training.guard.decisions import GuardConfig
-from icefall_stable.training.step.objective import AUTOCAST_TYPES, Examples
-from icefall_stable.training.step.optimizer import OptimConfig
-from icefall_stable.training.training_step import TrainingStep
+from icefall_stable.training.step.objective import AUTOCAST_TYPES
 
 _FRAMES_PER_SECOND = 100
 _PRODUCT_SIZE = 2048
@@ -39,9 +32,16 @@ class Workload:
     frames: int
     tokens: int
     gflop: float  # three times the forward pass of icefall's model, so that arithmetic which we save counts for us
+    preset: str | None = None  # where it is not the workload's name
 
 
-WORKLOADS = {"small": Workload(100, 10, 300, 10, 15.5), "stateless5-M": Workload(500, 4, 1280, 68, 283.0)}
+WORKLOADS = {
+    "tiny": Workload(100, 2, 100, 5, 0.484),
+    "small": Workload(100, 10, 300, 10, 15.5),
+    "stateless5-M": Workload(500, 4, 1280, 68, 283.0),
+    "stateless5-M-large-batch": Workload(500, 21, 1400, 74, 1650.0, preset="stateless5-M"),
+}
+_USUAL_WORKLOADS = {"cpu": ["small", "stateless5-M"], "cuda": ["stateless5-M", "stateless5-M-large-batch"]}
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class BenchmarkConfig:
 
     @property
     def sizes(self) -> list[str]:
-        return [self.model_size] if self.model_size else list(WORKLOADS)
+        return [self.model_size] if self.model_size else _USUAL_WORKLOADS[self.device]
 
 
 @dataclass(frozen=True)
@@ -133,25 +133,11 @@ def make_step(
     size: str, device: torch.device, precision: str = "fp32", compiled: bool = False, guard: bool = True
 ) -> Callable[[], None]:
     """A function that trains one step on one random batch, after the warm-up, when every loss counts."""
-    torch.manual_seed(0)
     load = WORKLOADS[size]
-    model = Transducer(ConformerConfig(vocab_size=load.vocab_size, **MODEL_SIZES[size])).to(device).train()  # type: ignore[arg-type]
+    shape = BatchShape(load.vocab_size, load.utterances, load.frames / _FRAMES_PER_SECOND, load.tokens)
+    step = RandomStep({"model_size": load.preset or size, "precision": precision, "guard": guard}, shape, device)
     if compiled:
-        compile_layers(model)
-    names = [f"random-{index}" for index in range(load.utterances)]
-    features = torch.randn(load.utterances, load.frames, model.encoder.front_end.dim)
-    batch = Batch(names, names, features, torch.full((load.utterances,), load.frames))
-    examples = Examples(batch, torch.randint(3, load.vocab_size, (load.utterances, load.tokens)).tolist())
-    # The low rate stands in for a trained model: the full one, with no warm-up, would make a new model diverge.
-    optim = OptimConfig(initial_lr=1e-5, precision=precision)
-    training = TrainingStep(model, TrainConfig(optim=optim, safety=GuardConfig(guard=guard)))
-    numbers = iter(range(10_000, sys.maxsize))
-
-    def step() -> None:
-        result = training.run(examples, next(numbers), epoch=1)
-        if result.totals.utterances != load.utterances:
-            raise RuntimeError(f"the step was not a whole one, so its time would mislead: {result.decision}")
-
+        compile_layers(step.model)
     return step
 
 

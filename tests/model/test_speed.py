@@ -15,7 +15,10 @@ def test_denormals_are_flushed_only_inside_the_block():
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 3), reason="needs torch.compile")
-def test_one_graph_serves_every_layer_shape_and_warm_up(monkeypatch):
+@pytest.mark.parametrize("fused_attention", [False, True])
+def test_one_graph_serves_every_layer_shape_and_warm_up(monkeypatch, fused_attention):
+    torch._dynamo.reset()
+    monkeypatch.setattr("icefall_stable.model.conformer.attention.can_fuse_on_gpu", lambda _: fused_attention)
     graphs, compile = [], torch.compile
 
     def count(graph, inputs):
