@@ -21,6 +21,7 @@ from icefall_stable.training.cluster.signals import TIME_IS_UP
 from icefall_stable.training.cluster.spawn import Exits, spawn_ranks
 from icefall_stable.training.cluster.watchdog import raising_abandoned_error
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
+from icefall_stable.training.device_defaults import with_fitted_batch
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.journal import Journal
 from icefall_stable.training.process import check_device_can_run, choose_device, this_process
@@ -81,6 +82,7 @@ def _run(config: TrainConfig, adapt: Adapter | None, ranks: Ranks, device: torch
         config = _with_leaders_flags(config, ranks)
     with ExitStack() as held:
         ranks.on_each(lambda: _hold_corpora(config, held))
+        config = with_fitted_batch(config, start, ranks, device)
         _run_trainer(ranks.on_each(lambda: Trainer(config, start, ranks, device, journal)), adapt)
 
 

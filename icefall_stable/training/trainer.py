@@ -62,6 +62,7 @@ class Trainer:
             rank=ranks.rank,
             world_size=ranks.world_size,
             front_end=self.model.encoder.front_end,
+            device=device,
         )
         restore.restore_step(self.step, start, self.loader.num_batches)
         self.position = restore.restore_position(start, self.loader.num_batches)
@@ -138,6 +139,10 @@ class Trainer:
         if self.start.lacks_epoch_file:
             self._save_epoch(self.position.epoch - 1)
         self._watch_scales()
+        if self.config.compile:
+            self.ranks.on_each(
+                lambda: preflight.try_compiler(self.step, map(self.examples, self.loader.largest_batches()))
+            )
         if self.config.scan_memory or (self.config.scan_memory is None and self.device.type == "cuda"):
             preflight.scan_memory(self.step, map(self.examples, self.loader.largest_batches()))
 
