@@ -10,6 +10,7 @@ from icefall_stable.decoding.scorers.fusion import Fusion
 from icefall_stable.decoding.search.config import Candidate, Hypothesis, SearchConfig
 from icefall_stable.decoding.search.searcher import Searcher
 from icefall_stable.model.transducer import Transducer
+from icefall_stable.transfer import to_device
 
 NOT_FINITE = "the model's output is not finite; `icefall-stable inspect` checks its weights"
 
@@ -54,8 +55,8 @@ class Recognizer:
         """The encoder's output (N, T, D) and lengths (N,)."""
         device = next(self.model.parameters()).device
         padded = [self.front_end.with_tail(features, self._tail_frames) for features in utterances]
-        lengths = torch.tensor([len(features) for features in padded], device=device)
-        return self.model.encoder(pad_sequence(padded, batch_first=True).to(device), lengths)
+        lengths = torch.tensor([len(features) for features in padded])
+        return self.model.encoder(to_device(pad_sequence(padded, batch_first=True), device), lengths)
 
     def batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """Indices of the utterances that the encoder can take, longest first."""
