@@ -11,9 +11,11 @@ from lhotse import AudioSource, CutSet, Fbank, FbankConfig, Mfcc, MfccConfig, Re
 from lhotse.features.io import LilcomChunkyWriter
 
 from icefall_stable.data.audio import read_audio
+from icefall_stable.data.config import DataConfig
 from icefall_stable.data.cuts import cut_text, load_audio, load_features
 from icefall_stable.data.manifest import CutIndex
 from icefall_stable.data.preparation.examine import examine
+from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.sources.source import SourceConfig, read_sources
 from icefall_stable.data.training_splits import refuse_other_features, refuse_repeated_cuts
 from icefall_stable.errors import UserError
@@ -95,12 +97,13 @@ def test_a_neighbours_sentence_is_no_part_of_the_label(talk, tmp_path):
     assert [one.text for one in as_source(save(tmp_path, cuts[1:]))] == ["second", "third"]
 
 
-def test_a_window_through_a_sentence_is_refused_for_training_and_whole_as_a_source(talk, tmp_path):
+def test_a_window_through_a_sentence_is_refused_for_training_and_whole_as_a_source(talk, tmp_path, check):
     windows = list(talk.cut_into_windows(2.5))
     with pytest.raises(ValueError, match="reaches outside"):
         cut_text(as_dict(windows[0]))
     found = [(one.text, one.start, one.duration) for one in as_source(save(tmp_path, windows))]
     assert found == [(one.text, one.start, one.duration) for one in talk.supervisions]
+    assert check(tmp_path, "--token-type", "word") == (0, 3, {one.id: ["not-one-utterance"] for one in windows})
 
 
 CHANGES = {
@@ -145,6 +148,15 @@ def test_a_command_inside_a_mixed_cut_is_not_run(tmp_path, place):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_muted_track_cannot_bring_in_other_storage(tmp_path):
+    cut = as_dict(with_features(spoken(tmp_path / "a.wav"), tmp_path).pad(2))
+    muted = as_dict(with_features(spoken(tmp_path / "b.wav"), tmp_path))
+    muted["features"]["storage_type"] = "kaldiio"
+    cut["tracks"].append({"cut": muted, "type": "MonoCut", "mute": True, "is_snr_reference": True})
+    with pytest.raises(ValueError, match="stored as 'kaldiio' are not read"):
+        load_features(cut, tmp_path)
+
+
 @pytest.mark.parametrize("kind", ["kaldi-fbank of 8000 Hz", "kaldi-mfcc of 16000 Hz", "whisper-fbank of 16000 Hz"])
 def test_stored_features_of_another_kind_are_refused(tmp_path, kind):
     rate = int(kind.split()[2])
@@ -185,3 +197,14 @@ def test_lhotses_absolute_paths_are_followed_after_a_move(tmp_path):
     (tmp_path / "old" / "data" / "fbank").mkdir(parents=True)
     shutil.move(tmp_path / "old", tmp_path / "new")
     assert len(load_audio(as_dict(cut), tmp_path / "new" / "data" / "fbank")) == 20800
+
+
+def test_training_takes_the_named_splits_once_and_refuses_other_features(tmp_path):
+    cut = with_features(spoken(tmp_path / "a.wav", rate=8000), tmp_path, Fbank(FbankConfig(8000)))
+    for split in ("train", "train_raw", "train_shuf", "XL"):
+        save(tmp_path, [cut], split)
+    for subset, splits in [(None, ["train"]), ("XL", ["XL"])]:
+        data = PreparedData(DataConfig(tmp_path, subset=subset, on_the_fly_feats=True))
+        assert data.train_splits == splits and len(data.train_cuts) == 1
+    with pytest.raises(UserError, match="of 8000 Hz audio"):
+        PreparedData(DataConfig(tmp_path)).cuts("train")

@@ -1,3 +1,4 @@
+import errno
 import json
 import multiprocessing
 import os
@@ -369,3 +370,12 @@ def test_a_guessed_text_is_reported_or_dropped_and_a_long_recording_points_to_al
         (problem,) = (one for one in read_jsonl(data / "problems.jsonl") if one["id"] == "u0")
         assert problem["kind"] == "uncertain-text" and ("u0" in roles(data)) == (policy == "keep")
     assert "`icefall-stable align` cuts" in capsys.readouterr().err
+
+
+def test_a_full_disk_names_the_file(prepare, data, monkeypatch, capsys):
+    def fill_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shards, "store_features", fill_disk)
+    assert prepare() == 2
+    assert f"error: {data}/fbank/feats/shard-" in capsys.readouterr().err

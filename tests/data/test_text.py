@@ -91,6 +91,7 @@ def test_english(written, spoken):
         ("el", "Η ΟΔΟΣ", "η οδος", []),
         ("fa", "می\u200cروم", "می\u200cروم", []),
         ("fr", "L’été : 3,5 %", "l'été trois virgule cinq", ["3,5", "%"]),
+        ("fr", "2 000 ou 1.000,5", "deux mille ou mille virgule cinq", ["2 000", "1.000,5"]),
         ("deu", "Größe 3", "größe drei", []),
         ("en+cased", "“Well” — it's 21, Mr. O’Neil-Ray ([noise])!", "Well it's twenty-one, Mr. O'Neil-Ray!", []),
         ("de+cased", "Es waren 12. Dann z. B. 5 %.", "Es waren zwölf. Dann zum Beispiel fünf Prozent.", []),

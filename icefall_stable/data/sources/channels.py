@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -24,7 +25,7 @@ class ChannelReader:
         self._named: dict[str, set[str]] = defaultdict(set)
         numbered = set()
         for audio, value in rows:
-            self._named[audio].add(str(value).strip().casefold())
+            self._named[audio].add(_plain(value))
             matches = filter(None, map(_NUMBER.fullmatch, _words(value)))
             numbered |= {(int(match[1]), self._count(audio)) for match in matches if self._count(audio) > 1}
         lacks_zero = bool(numbered) and min(numbered)[0] > 0
@@ -51,8 +52,12 @@ class ChannelReader:
         return numbers[0] if len(numbers) == 1 else numbers
 
 
+def _plain(value: Any) -> str:
+    return unicodedata.normalize("NFKC", str(value)).casefold().strip().rstrip(".")
+
+
 def _words(value: Any) -> list[str]:
-    words = [str(one).strip().casefold() for one in (value if isinstance(value, list) else [value])]
+    words = [_plain(one) for one in (value if isinstance(value, list) else [value])]
     return [word for word in words if word not in _ALL]
 
 

@@ -61,6 +61,7 @@ class _CutReader:
             yield self._utterance(cut)
         else:
             supervisions = without_neighbours(cut)
+            yield from _unfit_for_training(cut) if self._as_stored else ()
             for supervision in supervisions:
                 name = str(cut["id"] if len(supervisions) == 1 else supervision["id"])
                 part = _part(cut, supervision, name)
@@ -100,6 +101,15 @@ class _CutReader:
             if not has_features:
                 raise
         return Utterance(audio=None, stored_cut=stored, **fields)
+
+
+def _unfit_for_training(cut: Cut) -> Iterator[Problem]:
+    try:
+        spoken_supervisions(cut)
+    except ValueError as error:
+        yield Problem(
+            str(cut["id"]), "not-one-utterance", f"`train` and `decode` leave it out: {error}", unusable=False
+        )
 
 
 def _part(cut: Cut, supervision: Supervision, name: str) -> Cut:

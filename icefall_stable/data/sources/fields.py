@@ -112,7 +112,7 @@ class RowReader:
                 speaker=None if speaker.casefold() in _MISSING else speaker,
                 split=split_name(_name(values.get("split"))),
                 channel=self._channels.channel(path, values.get("channel")),
-                model_labelled=_name(values.get("labelled_by")).casefold() == "model",
+                model_labelled=_column_key(_name(values.get("labelled_by"))).startswith("model"),
                 score=_rating(values.get("score")),
                 confidence=_rating(values.get("confidence")),
                 **_span(times),

@@ -11,7 +11,7 @@ from icefall_stable.data.spoken.numbers import apply_rules
 UNCERTAIN = re.compile(r"\d+(?:[.,:/٫٬ –-]\d+)+|(?<!\d)(?:0\d+|\d{4,})|\d+[ºª]|(?<!\S)[-−]\d+|\d+-?[a-zа-я]{1,3}\b")
 
 _NUM2WORDS_CODES = {"kk": "kz", "nb": "no", "nn": "no", "am": ""}  # its Amharic never returns from some numbers
-_NUMBER = re.compile(r"(?P<grouped>[1-9]\d{0,2}(?:[.,٬]\d{3})+(?![.,]?\d))|\d+(?:[.,٫]\d{1,2}(?![.,]?\d))?")
+_NUMBER = re.compile(r"(?P<whole>[1-9]\d{0,2}(?:[.,٬ ]\d{3})+(?!\d)|\d+)(?:[.,٫](?P<fraction>\d{1,2})(?![.,]?\d))?")
 _LONGEST_NUMBER = 12
 
 
@@ -23,7 +23,7 @@ def spell_out(text: str, language: str) -> str:
 
 
 def _number(language: str, match: re.Match[str]) -> str:
-    digits = re.sub(r"\D", "" if match["grouped"] else ".", match[0])
+    digits = re.sub(r"\D", "", match["whole"]) + (f".{match['fraction']}" if match["fraction"] else "")
     if len(digits) > _LONGEST_NUMBER or (digits.isdecimal() and int(digits[0]) == 0):
         return " ".join(num2words(int(digit), lang=language) for digit in digits if digit != ".")
     try:
