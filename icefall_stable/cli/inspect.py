@@ -1,4 +1,4 @@
-"""Report on a checkpoint's log-scales and weights, or bring drifted ones back inside the clamp."""
+"""Show a run's history and health, report on a checkpoint's weights, or bring drifted log-scales inside the clamp."""
 
 import argparse
 import dataclasses
@@ -10,20 +10,22 @@ from typing import Any
 
 from icefall_stable.checkpoint.contents import read_checkpoint, tokenizer_entry, write_checkpoint
 from icefall_stable.checkpoint.health import HealthReport, check_health, repair
+from icefall_stable.cli.run_summary import summarise
 from icefall_stable.console import format_table
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
+from icefall_stable.training.history import read_history
 
 _NAMES_SHOWN = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="one of ours, or icefall's")
+    parser.add_argument("checkpoint", type=Path, help="one of ours or icefall's, or an experiment folder")
     parser.add_argument("--repair", type=Path, metavar="OUT", help="write a copy with its log-scales inside the clamp")
     parser.add_argument("--scalar-min", type=float, default=-10.0, metavar="FLOAT", help="the clamp's lower end")
     parser.add_argument("--scalar-max", type=float, default=2.0, metavar="FLOAT", help="the clamp's upper end")
     parser.add_argument("--bpe-model", type=Path, metavar="PATH", help="a tokenizer to store in the repaired copy")
-    parser.add_argument("--all", action="store_true", help="list every log-scale, not only the notable ones")
+    parser.add_argument("--all", action="store_true", help="list every log-scale, or every start and kind of incident")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
 
 
@@ -31,6 +33,25 @@ def run(args: argparse.Namespace) -> None:
     clamp = args.scalar_min, args.scalar_max
     if not args.scalar_min < args.scalar_max:
         raise UserError(f"--scalar-min ({args.scalar_min}) must be less than --scalar-max ({args.scalar_max}).")
+    if args.checkpoint.is_dir():
+        _inspect_run(args, clamp)
+    else:
+        _inspect_checkpoint(args, clamp)
+
+
+def _inspect_run(args: argparse.Namespace, clamp: tuple[float, float]) -> None:
+    if args.repair:
+        raise UserError(f"--repair needs one checkpoint, and {args.checkpoint} is a folder. Give a file in it.")
+    history, contents = read_history(args.checkpoint)
+    report = check_health(contents, *clamp) if contents else None
+    if args.json:
+        problems = [dataclasses.asdict(problem) for problem in report.problems] if report else []
+        print(json.dumps({**dataclasses.asdict(history), "problems": problems}, indent=2))
+    else:
+        print(summarise(args.checkpoint, history, args.all), *([_verdict(report)] if report else []), sep="\n")
+
+
+def _inspect_checkpoint(args: argparse.Namespace, clamp: tuple[float, float]) -> None:
     contents = read_checkpoint(args.checkpoint)
     if args.repair and (args.repair.is_dir() or (args.repair.exists() and args.repair.samefile(args.checkpoint))):
         raise UserError(f"--repair {args.repair} is a folder or the checkpoint itself. Give the name of a new file.")

@@ -1,0 +1,115 @@
+"""What has happened to a run, read from its folder: each start with its changes and its end, and the incidents."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from icefall_stable.checkpoint.averaging import batch_checkpoints, epoch_checkpoints
+from icefall_stable.checkpoint.contents import DamagedCheckpoint, read_checkpoint
+from icefall_stable.errors import UserError
+from icefall_stable.training.guard.incidents import INCIDENTS_FILE, read_records
+from icefall_stable.training.process import is_locked, lock_owner
+
+
+@dataclass
+class Stretch:
+    """From one start of the program to its end. `end` is the kind of the end's record, or "" if there is none."""
+
+    started: str
+    process: str
+    first_step: int = 0
+    last_step: int = 0
+    ended: str = ""
+    end: str = ""
+    reasons: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+
+    def add(self, record: dict[str, Any]) -> None:
+        self.last_step = max(self.last_step, record["step"])
+        if record["action"] == "resume":
+            self.first_step = record["step"]
+        elif record["action"] == "change" or record["kind"] == "data-changed":
+            self.changes.append(record["detail"])
+        elif record["action"] == "end":  # a survivor and the launcher may both have something to say
+            self.end = self.end or record["kind"]
+            self.ended = record["time"] if record["kind"] != "killed" else ""
+            self.reasons.append(record["detail"])
+        elif record["kind"] == "no-improvement":
+            self.reasons.append(record["detail"])
+
+
+@dataclass
+class IncidentCount:
+    kind: str
+    action: str
+    count: int
+    last_step: int
+
+
+@dataclass
+class History:
+    """`state` is running, killed (it recorded no end), the kind of the last end, or unknown (it recorded no start)."""
+
+    state: str
+    running_as: str | None
+    stretches: list[Stretch]
+    incidents: list[IncidentCount]  # the most frequent first
+    blamed: dict[str, int]  # how often each utterance was, the most often first
+    newest_checkpoint: str | None
+    damaged_checkpoints: list[str]
+    progress: dict[str, float]  # of the newest checkpoint
+
+
+def read_history(exp_dir: Path) -> tuple[History, dict[str, Any]]:
+    """Also returns the contents of the newest whole checkpoint, or nothing."""
+    has_records = (exp_dir / INCIDENTS_FILE).is_file()
+    records = read_records(exp_dir) if has_records else []
+    newest, contents, damaged = _newest_checkpoint(exp_dir)
+    if not (has_records or newest or damaged):
+        raise UserError(f"{exp_dir} has neither checkpoints nor {INCIDENTS_FILE}. Give a run's --exp-dir, or one file.")
+    stretches: list[Stretch] = []
+    for record in records:
+        if record["action"] == "start":
+            stretches.append(Stretch(record["time"], record["detail"]))
+        elif stretches:
+            stretches[-1].add(record)
+    running = is_locked(exp_dir)
+    state = "running" if running else (stretches[-1].end or "killed") if stretches else "unknown"
+    blamed = Counter(
+        str(cut_id) for record in records if record.get("blamed") for cut_id in record.get("cut_ids") or ()
+    )
+    owner = lock_owner(exp_dir) if running else None
+    counts = _count(records)
+    return History(
+        state, owner, stretches, counts, dict(blamed.most_common()), newest, damaged, _progress(contents)
+    ), contents
+
+
+def _count(records: list[dict[str, Any]]) -> list[IncidentCount]:
+    unusual = [record for record in records if record["action"] not in ("start", "change", "end", "resume")]
+    last_steps = {(record["kind"], record["action"]): record["step"] for record in unusual}
+    counts = Counter((record["kind"], record["action"]) for record in unusual)
+    return [IncidentCount(*key, count, last_steps[key]) for key, count in counts.most_common()]
+
+
+def _newest_checkpoint(exp_dir: Path) -> tuple[str | None, dict[str, Any], list[str]]:
+    name, newest, damaged = None, {"batch_idx_train": -1}, []
+    for is_epoch, files in ((True, epoch_checkpoints(exp_dir)), (False, batch_checkpoints(exp_dir))):
+        for number, path in reversed(files.items()):
+            if not is_epoch and number <= newest.get("batch_idx_train", 0):
+                break
+            try:
+                name, newest = path.name, read_checkpoint(path)
+                break
+            except DamagedCheckpoint:
+                damaged.append(path.name)
+    return name, newest if name else {}, damaged
+
+
+def _progress(contents: dict[str, Any]) -> dict[str, float]:
+    names = ["batch_idx_train", "cur_epoch", "num_epochs", "lr_factor", "best_train_loss", "best_train_epoch"]
+    names += ["best_valid_loss", "best_valid_epoch", "best_valid_wer", "best_valid_wer_epoch"]
+    values = {name: contents.get(name) for name in names}
+    return {name: value for name, value in values.items() if isinstance(value, int | float) and math.isfinite(value)}
