@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Train while injecting a seeded mix of faults, and print which were detected, blamed correctly and survived.
 
-Without --data-dir it uses the demo's synthetic speech. The exit status is 1 if any fault is unaccounted for.
+Without --data-dir it uses the demo's synthetic speech. The exit status is 1 if any fault is unaccounted for, or if
+the interruptions have changed the result. The same command continues a drill that was stopped.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from icefall_stable.errors import UserError
 from icefall_stable.experiments.fault_drill import DrillConfig, run_drill
 from icefall_stable.training.corpus_defaults import DEMO
 
-# The drill trains five times, and its two ranks share what would be one batch.
+# The drill trains six times, and its two ranks share what would be one batch.
 SHORT_DEMO = {"num_epochs": 20, "suggested_avg": 2, "max_duration": 10.0, "warm_step": 200, "clean_steps": 600}
 
 

@@ -3,9 +3,7 @@
 import dataclasses
 import json
 import math
-import os
-import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,17 +12,22 @@ import torch
 
 from icefall_stable.data.batch import Batch, Rejected
 from icefall_stable.data.loader import TrainLoader
+from icefall_stable.experiments.process_faults import PROCESS_FAULTS, SIGNALS, ProcessFaults
 from icefall_stable.training.step.objective import Examples, Objective, UtteranceLosses
 from icefall_stable.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Expected:
-    """The incident that a fault must cause, and whether that should name the utterance that was given the fault."""
+    """The incident that a fault must cause, and whether that should name the utterance that was given the fault.
+
+    `says` are words that its detail must have.
+    """
 
     kind: str
     action: str
     names_victim: bool = True
+    says: str = ""
 
 
 FAULTS = {
@@ -42,8 +45,19 @@ FAULTS = {
     "batch-out-of-memory": Expected("out-of-memory", "split", names_victim=False),
     "weights-times-1e4": Expected("diverged", "rollback", names_victim=False),
     "weights-negated": Expected("diverged", "rollback", names_victim=False),
-    "sigkill": Expected("restart", "resume", names_victim=False),
-    "sigkill-and-cut-checkpoint": Expected("damaged-checkpoint", "set-aside", names_victim=False),
+    **{name: Expected("signal", "end", False, says=name.upper()) for name in SIGNALS},
+    "sigkill": Expected("rank-died", "end", False, says="SIGKILL"),
+    "sigkill-all": Expected("rank-died", "end", False, says="SIGKILL"),
+    "sigkill-and-cut-checkpoint": Expected("damaged-checkpoint", "set-aside", False),
+    "crashed-rank": Expected("rank-died", "end", False, says="crashed"),
+    "stopped-rank": Expected("lost-rank", "end", False, says="does not answer"),
+    "hung-rank": Expected("stall", "wait", False, says="process_faults.py"),
+    "paused-rank": Expected("stall", "wait", False, says="process_faults.py"),
+    "killed-worker": Expected("lost-worker", "warn", False),
+    "stopped-worker": Expected("stalled-worker", "warn", False, says="stopped"),
+    "failed-write": Expected("save-failed", "warn", False, says="checkpoint-"),
+    "failed-epoch-write": Expected("save-retried", "save", False, says="epoch-"),
+    "deleted-folder": Expected("folder-deleted", "warn", False),
 }
 
 
@@ -59,7 +73,10 @@ class Fault:
 
 @dataclass(frozen=True)
 class Injector:
-    """Pass it to `train` as `adapt`. Each fault that fires leaves a file in `record_dir`, with its victim's id."""
+    """Pass it to `train` as `adapt`. Each fault that fires leaves a file in `record_dir`, with its victim's id.
+
+    A fault in a batch fires whenever its step runs. One in a process fires once, and its victim is that start's rank 0.
+    """
 
     faults: Sequence[Fault]
     record_dir: Path
@@ -83,6 +100,7 @@ class _FaultyLoader:
     def __init__(self, trainer: Trainer, objective: "_FaultyObjective", injector: Injector) -> None:
         self.loader: TrainLoader = trainer.loader
         self.trainer, self.objective, self.injector = trainer, objective, injector
+        self.processes = ProcessFaults(trainer)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
@@ -91,24 +109,25 @@ class _FaultyLoader:
         for batch in self.loader.batches(epoch, start):
             now = (self.trainer.position.step + 1, self.trainer.ranks.rank)
             self.objective.armed = None
-            for fault in self.injector.faults:
-                if (fault.step, fault.rank) == now and len(batch):
+            self.processes.free_the_disk()
+            for fault in (fault for fault in self.injector.faults if (fault.step, fault.rank) == now):
+                if fault.name in PROCESS_FAULTS and self.injector.victim_of(fault) is None:
+                    self.injector.record_path(fault).write_text(json.dumps(self.trainer.journal.leaders_lock))
+                    self.processes.inject(fault.name)
+                elif fault.name not in PROCESS_FAULTS and len(batch):
                     batch = self._inject(fault, batch)
             yield batch
 
     def _inject(self, fault: Fault, batch: Batch) -> Batch:
         row = fault.victim % len(batch)
-        fired_before = self.injector.victim_of(fault) is not None
         self.injector.record_path(fault).write_text(json.dumps(batch.cut_ids[row]))
-        if fault.name.startswith("sigkill") and not fired_before:
-            os.kill(os.getpid(), signal.SIGKILL)
         if fault.name.startswith("weights"):
             _spoil_weights(self.trainer, fault.name)
         self.objective.armed = (fault.name, batch.cut_ids[row], len(batch))
-        return _spoil_batch(batch, fault.name, row)
+        return _spoil_batch(batch, fault.name, row, self.trainer.model.encoder.output_frames)
 
 
-def _spoil_batch(batch: Batch, name: str, row: int) -> Batch:
+def _spoil_batch(batch: Batch, name: str, row: int, output_frames: Callable[[Any], Any]) -> Batch:
     features, lengths, texts = batch.features.clone(), batch.lengths.clone(), list(batch.texts)
     if name == "unreadable":
         rest = batch.select(index for index in range(len(batch)) if index != row)
@@ -122,7 +141,7 @@ def _spoil_batch(batch: Batch, name: str, row: int) -> Batch:
     elif name == "five-frames":
         lengths[row] = 5
     elif name == "more-tokens-than-frames":
-        texts[row] = " ".join([(texts[row].split() or ["A"])[0]] * int(lengths[row]))
+        texts[row] = " ".join([(texts[row].split() or ["A"])[0]] * (int(output_frames(lengths[row])) + 1))
     return dataclasses.replace(batch, features=features, lengths=lengths, texts=texts)
 
 

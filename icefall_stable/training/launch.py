@@ -65,7 +65,7 @@ def _train_as_rank(config: TrainConfig, adapt: Adapter | None, deadline: float) 
         journal.leaders_lock = ranks.from_leader(journal.lock_folder)
         stack.enter_context(journal.opened())
         ranks.watchdog.deadline = deadline
-        ranks.watchdog.record = lambda rank, detail: journal.record(Incident("stall", "warn", detail, rank=rank))
+        ranks.watchdog.record = lambda rank, detail: journal.record(Incident("stall", "wait", detail, rank=rank))
         try:
             with raising_abandoned_error():
                 _describe_start(config, placement, journal)

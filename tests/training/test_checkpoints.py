@@ -125,22 +125,57 @@ def test_a_diverged_checkpoint_is_passed_over_with_a_lower_rate(tones, tmp_path)
     assert read_checkpoint(tmp_path / "epoch-2.pt")["lr_factor"] == 0.5
 
 
-def test_a_full_disk_costs_a_save_and_then_stops_with_earlier_files_whole(tones, tmp_path, unbroken):
+def limit_file_size(steps):
+    """An `adapt` that makes the disk full in these steps. The limit is undone by `free_disk`."""
+    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return after_each_step(
+        lambda t, _: resource.setrlimit(
+            resource.RLIMIT_FSIZE, (200_000 if t.position.step + 1 in steps else most, most)
+        )
+    )
+
+
+@pytest.fixture
+def free_disk():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    def fill_disk(trainer, _):
-        if trainer.position.step == 3:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
 
-    try:
-        with pytest.raises(UserError, match=r"could not write .* resumes from step 3"):
-            run(tones, tmp_path, adapt=after_each_step(fill_disk), save_timeout=0.01, **RUN)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+def test_a_full_disk_costs_a_save_and_then_stops_with_earlier_files_whole(tones, tmp_path, unbroken, free_disk):
+    with pytest.raises(UserError, match=r"could not write .* resumes from step 3"):
+        run(tones, tmp_path, adapt=limit_file_size(range(4, 15)), save_timeout=0.01, **RUN)
+    free_disk()
     assert [incident.kind for incident in read_incidents(tmp_path)] == ["save-failed"] * 3
     assert [path.name for path in tmp_path.glob("*.pt")] == ["checkpoint-3.pt"]
     assert "training ends: could not write" in log_text(tmp_path).splitlines()[-1]
     run(tones, tmp_path, **RUN)
+    assert_identical(tmp_path / "epoch-2.pt", unbroken / "epoch-2.pt")
+
+
+def test_a_failed_epoch_file_is_written_later_and_a_failed_last_one_is_an_error(tones, tmp_path, unbroken, free_disk):
+    with pytest.raises(UserError, match="could not write"):
+        run(tones, tmp_path, adapt=limit_file_size((7, 14)), save_timeout=0.01, **RUN)
+    free_disk()
+    assert "Done" not in log_text(tmp_path)
+    assert_identical(tmp_path / "epoch-1.pt", unbroken / "epoch-1.pt")
+    assert (tmp_path / "best-train-loss.pt").samefile(tmp_path / "epoch-1.pt")
+    run(tones, tmp_path, **RUN)
+    assert_identical(tmp_path / "epoch-2.pt", unbroken / "epoch-2.pt")
+
+
+def test_an_epoch_file_whose_name_was_in_the_way_is_written_by_the_next_start(tones, tmp_path):
+    in_the_way = tmp_path / "epoch-1.pt"
+    with pytest.raises(UserError, match=r"could not write .*epoch-1.pt.* resumes from step 7"):
+        run(tones, tmp_path, adapt=after_each_step(lambda *_: in_the_way.mkdir(exist_ok=True)), save_timeout=0)
+    in_the_way.rmdir()
+    run(tones, tmp_path)
+    assert_identical(tmp_path / "epoch-1.pt", tmp_path / "checkpoint-7.pt")
+
+
+def test_interruptions_off_the_period_leave_the_average_as_it_would_be(tones, tmp_path, unbroken):
+    for steps in (1, 5, 7, 11, 13, None):
+        run(tones, tmp_path, max_steps=steps, **RUN)
     assert_identical(tmp_path / "epoch-2.pt", unbroken / "epoch-2.pt")
 
 

@@ -1,11 +1,17 @@
 """Real gloo processes on loopback. `faulty_train` also checks after every step that all ranks have the same weights."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.experiments.runs import free_port
+from icefall_stable.training.cluster.config import ClusterConfig
+from icefall_stable.training.cluster.placement import Placement
+from icefall_stable.training.cluster.rendezvous import meet
 from icefall_stable.training.guard.incidents import read_incidents
+from icefall_stable.training.launch import train
 from icefall_stable.training.step.ranks import Ranks
 from tests.data.corpus import write_prepared
 from tests.training.runs import (
@@ -15,6 +21,7 @@ from tests.training.runs import (
     finish,
     healthy_cuts,
     log_text,
+    small_config,
     start_process,
     wait_for,
 )
@@ -26,6 +33,7 @@ FAULTY = ("-m", "tests.training.faulty_train")
 @pytest.fixture(autouse=True)
 def _loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "icefall_stable.experiments.fault_drill"])
 
 
 def test_faults_on_rank_one_only_with_two_torchrun_nodes(tones, tmp_path):
@@ -46,14 +54,34 @@ def test_faults_on_rank_one_only_with_two_torchrun_nodes(tones, tmp_path):
     assert read_checkpoint(tmp_path / "0/epoch-2.pt")["optimizer"]["state"][0]["step"] == 7  # one of 8 was skipped
 
 
-def test_torchrun_restarts_a_killed_worker_and_ends_like_an_unbroken_run(tones, tmp_path):
-    flags = {"num_epochs": 2, "average_period": 1}
-    unbroken = command_flags(tones, tmp_path / "unbroken", **flags, world_size=2, master_port=free_port())
-    finish(start_process("-m", "icefall_stable", "train", *unbroken))
-    launcher = (*TORCHRUN, "--nproc_per_node", 2, "--max_restarts", 1, "--master_port", free_port())
-    finish(start_process(*launcher, *FAULTY, "sigkill", 5, 1, *command_flags(tones, tmp_path, **flags)))
-    assert [(incident.kind, incident.step) for incident in read_incidents(tmp_path)] == [("restart", 4)]
+def test_two_elastic_agents_restart_a_killed_rank_at_once_and_end_like_an_unbroken_run(tones, tmp_path):
+    flags = {"num_epochs": 2, "average_period": 3}
+    train(
+        small_config(tones, tmp_path / "unbroken", **flags, world_size=2, master_port=free_port()), None, "forkserver"
+    )
+    meeting = ("--rdzv_backend", "c10d", "--rdzv_endpoint", f"127.0.0.1:{free_port()}", "--local_addr", "127.0.0.1")
+    agent = (*TORCHRUN, "--nnodes", 2, "--max_restarts", 1, *meeting)
+    command = (*agent, *FAULTY, "sigkill", 6, 1, *command_flags(tones, tmp_path, **flags))
+    for process in [start_process(*command) for _ in range(2)]:
+        assert "connectFullMesh" not in finish(process)
+    story = [(one.kind, one.step, one.rank) for one in read_incidents(tmp_path, milestones=True)]
+    assert story == [("start", 0, 0), ("lost-rank", 5, 1), ("start", 0, 0), ("restart", 5, 0), ("done", 8, 0)]
     assert_identical(tmp_path / "epoch-2.pt", tmp_path / "unbroken/epoch-2.pt")
+
+
+def test_ranks_meet_in_a_store_that_an_earlier_start_has_left_half_way(monkeypatch):
+    port, config = free_port(), ClusterConfig(stall_timeout=1)
+    agents_store = torch.distributed.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    places = [Placement("torchrun", rank, 3, port=port) for rank in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        first, second = (threads.submit(meet, place, config) for place in places[:2])
+        assert "Rank 2 has not joined" in str(first.exception())
+        second.result().set("address", "stale")
+        stores = list(threads.map(meet, places, [ClusterConfig()] * 3))
+    assert stores[0].compare_set("address", "", "fresh") == b"fresh"
+    assert [store.get("address") for store in stores] == [b"fresh"] * 3
+    del agents_store
 
 
 @pytest.mark.parametrize("cuts", [1, 3])

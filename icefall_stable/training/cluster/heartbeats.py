@@ -31,7 +31,8 @@ class Status:
 class Heartbeats:
     """A thread that publishes this rank's status. It reads the others' only on request, to spare the store.
 
-    The store's host may stall too, so no other thread touches the store. Times are those of the watchdog's clock.
+    The store may stall together with rank 0. So rank 0's status is always read, and no other thread touches the store.
+    Times are those of the watchdog's clock.
     """
 
     def __init__(self, store: Any, rank: int, world_size: int) -> None:
@@ -81,7 +82,7 @@ class Heartbeats:
                 self.store.set(f"status-{self.rank}", json.dumps(asdict(mine)))
                 if mine.activity == "gone":
                     return
-                for rank in self.others if self.listening else ():
+                for rank in self.others if self.listening else self.others.keys() & {0}:
                     self._read(rank)
                 self._store_heard_at = self._clock()
                 if mine.has_left:

@@ -27,6 +27,7 @@ _OUTCOMES = {
     "set-aside": "set aside",
     "warn": "training goes on",
     "stop": "training stops",
+    "wait": "the run waits",
     "save": "saved",
     "start": "training starts",
     "change": "changed",
