@@ -4,20 +4,24 @@ import importlib.util
 import json
 import logging
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from icefall_stable import __version__
 from icefall_stable.checkpoint.averaging import CheckpointChoice
 from icefall_stable.checkpoint.contents import model_contents, write_checkpoint
+from icefall_stable.checkpoint.sizes import check_sizes
 from icefall_stable.checkpoint.trained import BPE_MODEL_HELP, CHECKPOINT_HELP, TrainedModel, choose_source, load_trained
 from icefall_stable.checkpoint.tuned import copy_tuned
 from icefall_stable.errors import UserError
 from icefall_stable.export.bpe_vocab import bpe_vocab
 from icefall_stable.files import PARTIAL_PREFIX, write_json, write_text
+from icefall_stable.model.encoder import StreamingEncoder, choose_chunking
 from icefall_stable.model.families import family_of
-from icefall_stable.options import option
+from icefall_stable.model.transducer import Transducer
+from icefall_stable.options import flag_name, option
 
 logger = logging.getLogger(__name__)
 
@@ -41,28 +45,39 @@ class ExportConfig:
     onnx: bool = option(True, "write ONNX files for sherpa-onnx, besides pretrained.pt")
     int8: bool = option(True, "also write them with int8 weights")
     checkpoints: CheckpointChoice = field(default_factory=CheckpointChoice)
+    streaming: bool | None = option(None, "write ONNX files that run chunk by chunk (default: for a causal model)")
+    chunk_size: int | None = option(None, "a causal model's chunk, in frames of 20 ms (default: from its training)")
+    left_context_frames: int | None = option(None, "the frames that it sees before a chunk (default: likewise)")
+    onnx_head: str | None = option(
+        None,
+        "what the ONNX files decode with (default: the transducer, if there is one)",
+        choices=("transducer", "ctc"),
+    )
 
 
-def export(config: ExportConfig) -> list[Path]:
-    """Write the files and return their paths."""
+def export(config: ExportConfig, expected_sizes: Mapping[str, object] | None = None) -> list[Path]:
+    """Write the files and return their paths. The checkpoint must agree with `expected_sizes`."""
     if config.onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise UserError(
             "ONNX export needs the packages onnx and onnxruntime. Run `pip install onnx onnxruntime`, "
             "or give --onnx false to write only pretrained.pt."
         )
     trained = load_trained(choose_source(config.checkpoint, config.checkpoints), config.bpe_model)
+    check_sizes(trained, expected_sizes or {})
+    trained = replace(trained, model=family_of(trained.model.config).self_contained(trained.model))
+    choose_chunking(trained.model.encoder, config.chunk_size, config.left_context_frames)
     out_dir = config.out_dir or trained.sources[-1].parent / "export"
     _refuse_unusable(trained, out_dir)
     out_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=out_dir) as name:
         staging = Path(name)
         record = {"format_version": EXPORT_VERSION, "exported_by": f"icefall_stable {__version__}"} | trained.provenance
-        _write_pretrained(trained, record, staging)
+        flags = _write_pretrained(trained, record, staging)
         write_text(staging / "tokens.txt", trained.tokenizer.tokens_txt())
         write_text(staging / "bpe.vocab", bpe_vocab(trained.tokenizer))
         copy_tuned(trained, staging)
-        errors = _write_onnx(trained, record, staging, config.int8) if config.onnx else {}
-        write_json(staging / "export.json", record | {"relative_errors": errors})
+        errors = _write_onnx(trained, record, staging, config) if config.onnx else {}
+        write_json(staging / "export.json", record | {"relative_errors": errors, "icefall_flags": flags})
         written = [path.replace(out_dir / path.name) for path in sorted(staging.iterdir())]
     if stale := sorted({*out_dir.glob("*.onnx"), *out_dir.glob(_FOR_ICEFALL)} - set(written)):
         logger.warning(
@@ -84,32 +99,58 @@ def _refuse_unusable(trained: TrainedModel, out_dir: Path) -> None:
             )
 
 
-def _write_pretrained(trained: TrainedModel, record: dict[str, Any], folder: Path) -> None:
+def _write_pretrained(trained: TrainedModel, record: dict[str, Any], folder: Path) -> str:
+    """Returns the flags with which icefall loads it."""
     contents = model_contents(trained.model, trained.tokenizer.to_bytes(), trained.language)
     contents |= {"rnnt_type": trained.rnnt_type, "export": record}
-    write_checkpoint(folder / "pretrained.pt", contents)
-    if changes := family_of(trained.model.config).export_for_icefall(trained.model):
+    family = family_of(trained.model.config)
+    changes = family.export_for_icefall(trained.model) or {}
+    same_model = changes.keys() <= {"model"}  # under other names at most, which we read too
+    write_checkpoint(folder / "pretrained.pt", contents | changes if same_model else contents)
+    if not same_model:
         write_checkpoint(folder / _FOR_ICEFALL, contents | changes)
-        logger.info("For icefall's own scripts, use %s, which has the names and shapes that they expect.", _FOR_ICEFALL)
+    flags = " ".join(f"{flag_name(name)} {value}" for name, value in family.icefall_flags(trained.model).items())
+    if flags:
+        name = "pretrained.pt" if same_model else _FOR_ICEFALL
+        logger.info("For icefall's own scripts, use %s with %s", name, flags)
+    return flags
 
 
-def _write_onnx(trained: TrainedModel, record: dict[str, Any], folder: Path, int8: bool) -> dict[str, float]:
+def _streams(model: Transducer, asked: bool | None) -> bool:
+    encoder = model.encoder
+    if not (isinstance(encoder, StreamingEncoder) and encoder.can_stream):
+        if asked:
+            raise UserError("--streaming needs a causal model. Leave it out, or train one with --causal true.")
+        return False
+    return encoder.chunk_shift > 0 if asked is None else asked  # --chunk-size -1 asks for whole utterances
+
+
+def _uses_ctc(model: Transducer, head: str | None) -> bool:
+    heads = ["transducer"] * model.config.use_transducer + ["ctc"] * model.config.ctc_head
+    if head is not None and head not in heads:
+        raise UserError(f"This model has no {head} head. Leave --onnx-head out.")
+    return (head or heads[0]) == "ctc"
+
+
+def _write_onnx(trained: TrainedModel, record: dict[str, Any], folder: Path, config: ExportConfig) -> dict[str, float]:
     """Returns each file's error against PyTorch."""
     from icefall_stable.export import onnx_graphs
 
     if sum(4 * weight.numel() for weight in trained.model.encoder.parameters()) >= _MAX_GRAPH_BYTES:
         raise UserError("The encoder is larger than the 2 GB that one ONNX file holds. Give --onnx false.")
-    paths = {part: folder / f"{part}-{trained.name}.onnx" for part in onnx_graphs.PARTS}
+    variant = onnx_graphs.Variant(_streams(trained.model, config.streaming), _uses_ctc(trained.model, config.onnx_head))
+    suffix = variant.format_of(trained.model).suffix
+    paths = {part: folder / f"{part}-{trained.name}{suffix}.onnx" for part in variant.parts}
     metadata = {
         "model_author": "icefall_stable",
-        "comment": "pruned stateless transducer",
+        "comment": "CTC" if variant.ctc else "pruned stateless transducer",
         "export": json.dumps(record),
     }
-    onnx_graphs.write_graphs(trained.model, paths, metadata)
-    cases, errors = onnx_graphs.check_cases(trained.model), {}
+    onnx_graphs.write_graphs(trained.model, paths, metadata, variant)
+    cases, errors = onnx_graphs.check_cases(trained.model, variant), {}
     for part, path in paths.items():
         files = [(path, _FLOAT_TOLERANCE, "Check the weights with `icefall-stable inspect`.")]
-        if int8:
+        if config.int8:
             files.append((path.with_suffix(".int8.onnx"), _INT8_TOLERANCE, "Give --int8 false to export float32 only."))
             onnx_graphs.write_int8(path, files[-1][0])
         for file, tolerance, remedy in files:

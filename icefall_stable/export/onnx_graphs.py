@@ -1,15 +1,17 @@
-"""The three ONNX graphs of sherpa-onnx's offline transducer: writing them, and checking them against PyTorch.
+"""The ONNX graphs that sherpa-onnx runs: writing them, and checking them against PyTorch.
 
 sherpa-onnx binds inputs and outputs by position, so their order is part of the format.
 """
 
 import copy
 import inspect
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -17,27 +19,64 @@ import torch
 from torch import Tensor, nn
 
 from icefall_stable.constants import BLANK
-from icefall_stable.features.frames import MIN_FEATURE_FRAMES
 from icefall_stable.model.families import family_of
 from icefall_stable.model.fast_paths import plain_layers
+from icefall_stable.model.onnx_format import OnnxFormat
 from icefall_stable.model.scaled import Scaled
 from icefall_stable.model.transducer import Transducer
 
 _OPSET = 13
 
-# Feature frames of each utterance in a batch. The checks include the shortest possible, and each length modulo 4.
+# Feature frames of each utterance in a batch. The checks also include the shortest possible, and each length modulo 4.
 _TRACED_LENGTHS = (100, 80)
-_CHECKED_LENGTHS = ((MIN_FEATURE_FRAMES,), (53,), (415, 202, 36))
+_CHECKED_LENGTHS = ((53,), (415, 202, 36))
+# For a stream: the size of the batch, and the chunks that have gone before.
+_TRACED_STREAM = (2, 1)
+_CHECKED_STREAMS = ((1, 0), (3, 2), (4, 9))
+
+PARTS = ("encoder", "decoder", "joiner")
+
+
+@dataclass(frozen=True)
+class Variant:
+    streaming: bool = False
+    ctc: bool = False  # one graph that ends in the CTC head, instead of the transducer's three
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return ("ctc",) if self.ctc else PARTS
+
+    def format_of(self, model: Transducer) -> OnnxFormat:
+        return family_of(model.config).onnx_format(model, self.streaming, self.ctc)
+
+
+_OFFLINE = Variant()
 
 
 class _Encoder(nn.Module):
-    def __init__(self, model: Transducer) -> None:
+    def __init__(self, model: Transducer, variant: Variant = _OFFLINE) -> None:
         super().__init__()
-        self.encoder, self.projection = model.encoder, model.joiner.encoder_proj
+        self.encoder: Any = model.encoder
+        self.states = variant.format_of(model).states
+        if variant.ctc:
+            assert model.ctc_output is not None
+            self.head: nn.Module = nn.Sequential(model.ctc_output, nn.LogSoftmax(dim=2))
+        else:
+            self.head = model.joiner.encoder_proj
 
     def forward(self, x: Tensor, x_lens: Tensor) -> tuple[Tensor, Tensor]:
-        encoder_out, lengths = self.encoder(x, x_lens)
-        return self.projection(encoder_out), lengths
+        encoder_out, lengths = self.encoder.forward_each(x, x_lens)
+        return self.head(encoder_out), lengths
+
+
+class _StreamingEncoder(_Encoder):
+    def forward(self, x: Tensor, *states: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        own = [state.inward(tensor) for state, tensor in zip(self.states, states, strict=True)]
+        encoder_out, own = self.encoder.step(x, own)
+        return self.head(encoder_out), *self.outward(own)
+
+    def outward(self, own: list[Tensor]) -> list[Tensor]:
+        return [state.outward(tensor).contiguous() for state, tensor in zip(self.states, own, strict=True)]
 
 
 class _Decoder(nn.Module):
@@ -58,53 +97,71 @@ class _Joiner(nn.Module):
         return (self.joiner(encoder_out, decoder_out, project_input=False),)
 
 
-@dataclass(frozen=True)
-class _Graph:
-    module: type[nn.Module]
-    inputs: Mapping[str, tuple[str, ...]]  # names, and the names of their leading, dynamic axes
-    outputs: Mapping[str, tuple[str, ...]]
-
-
-_GRAPHS = {
-    "encoder": _Graph(
-        _Encoder, {"x": ("N", "T0"), "x_lens": ("N",)}, {"encoder_out": ("N", "T"), "encoder_out_lens": ("N",)}
-    ),
-    "decoder": _Graph(_Decoder, {"y": ("N",)}, {"decoder_out": ("N",)}),
-    "joiner": _Graph(_Joiner, {"encoder_out": ("N",), "decoder_out": ("N",)}, {"logit": ("N",)}),
-}
-PARTS = tuple(_GRAPHS)
-
+Axes = dict[str, dict[int, str]]  # the names of inputs or outputs, each with its dynamic axes
 Tensors = tuple[Tensor, ...]
 Case = dict[str, tuple[Tensors, Tensors]]  # each part's inputs, and PyTorch's outputs
 
 
-def write_graphs(model: Transducer, paths: Mapping[str, Path], metadata: Mapping[str, str]) -> None:
-    """Write each part in float32, with `metadata` beside what sherpa-onnx reads."""
-    config = model.config
-    required: dict[str, dict[str, object]] = {
-        "encoder": family_of(config).onnx_metadata(model),
-        "decoder": {"context_size": config.context_size, "vocab_size": config.vocab_size},
-        "joiner": {"joiner_dim": config.joiner_dim},
+@dataclass(frozen=True)
+class _Graph:
+    module: nn.Module
+    inputs: Axes
+    outputs: Axes
+    metadata: Mapping[str, object]
+
+
+def _graphs(model: Transducer, variant: Variant) -> dict[str, _Graph]:
+    config, layout, batch = model.config, variant.format_of(model), {0: "N"}
+    output, lengths = ("log_probs", "log_probs_len") if variant.ctc else ("encoder_out", "encoder_out_lens")
+    if variant.streaming:
+        states = {state.name: {state.batch_axis: "N"} for state in layout.states}
+        outputs = {output: batch, **{f"new_{name}": axes for name, axes in states.items()}}
+        encoder = _Graph(_StreamingEncoder(model, variant), {"x": batch, **states}, outputs, layout.metadata)
+    else:
+        inputs, outputs = {"x": {0: "N", 1: "T0"}, "x_lens": batch}, {output: {0: "N", 1: "T"}, lengths: batch}
+        encoder = _Graph(_Encoder(model, variant), inputs, outputs, layout.metadata)
+    if variant.ctc:
+        return {"ctc": encoder}
+    sizes = {"context_size": config.context_size, "vocab_size": config.vocab_size}
+    joined = {"encoder_out": batch, "decoder_out": batch}
+    return {
+        "encoder": encoder,
+        "decoder": _Graph(_Decoder(model), {"y": batch}, {"decoder_out": batch}, sizes),
+        "joiner": _Graph(_Joiner(model), joined, {"logit": batch}, {"joiner_dim": config.joiner_dim}),
     }
-    folded, example = _with_folded_scales(model), _make_case(model, _TRACED_LENGTHS)
+
+
+def write_graphs(
+    model: Transducer, paths: Mapping[str, Path], metadata: Mapping[str, str], variant: Variant = _OFFLINE
+) -> None:
+    """Write each part in float32, with `metadata` beside what sherpa-onnx reads."""
+    example = _make_case(model, variant, _TRACED_STREAM if variant.streaming else _TRACED_LENGTHS)
     # The tracing exporter is the one that every supported torch has, and it needs no further package.
     tracing = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
-    for part, graph in _GRAPHS.items():
+    for part, graph in _graphs(_with_folded_scales(model), variant).items():
         with torch.no_grad(), plain_layers(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they warn of what might be baked in; `largest_error` finds out
             torch.onnx.export(
-                graph.module(folded).eval(),
+                graph.module.eval(),
                 example[part][0],
                 str(paths[part]),
                 opset_version=_OPSET,
                 input_names=list(graph.inputs),
                 output_names=list(graph.outputs),
-                dynamic_axes={name: dict(enumerate(axes)) for name, axes in {**graph.inputs, **graph.outputs}.items()},
+                dynamic_axes=graph.inputs | graph.outputs,
                 **tracing,  # type: ignore[arg-type]
             )
         proto = onnx.load(paths[part])
-        onnx.helper.set_model_props(proto, {key: str(value) for key, value in {**required[part], **metadata}.items()})
+        _declare_shapes(proto, graph.outputs, example[part][1])
+        onnx.helper.set_model_props(proto, {key: str(value) for key, value in {**graph.metadata, **metadata}.items()})
         onnx.save(proto, paths[part])
+
+
+def _declare_shapes(proto: onnx.ModelProto, outputs: Axes, examples: Tensors) -> None:
+    """The exporter loses track of fixed sizes, and sherpa-onnx reads some of them, such as a CTC model's tokens."""
+    for output, example in zip(proto.graph.output, examples, strict=True):
+        shape = [outputs[output.name].get(axis, size) for axis, size in enumerate(example.shape)]
+        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, output.type.tensor_type.elem_type, shape))
 
 
 def write_int8(source: Path, target: Path) -> None:
@@ -128,9 +185,11 @@ def write_int8(source: Path, target: Path) -> None:
         logging.disable(disabled)
 
 
-def check_cases(model: Transducer) -> list[Case]:
+def check_cases(model: Transducer, variant: Variant = _OFFLINE) -> list[Case]:
     """Inputs with other batch sizes and lengths than were traced, and what PyTorch makes of them."""
-    return [_make_case(model, lengths) for lengths in _CHECKED_LENGTHS]
+    shortest = next(frames for frames in itertools.count(1) if model.encoder.output_frames(frames) > 0)
+    shapes = _CHECKED_STREAMS if variant.streaming else ((shortest,), *_CHECKED_LENGTHS)
+    return [_make_case(model, variant, shape) for shape in shapes]
 
 
 def largest_error(part: str, path: Path, cases: list[Case]) -> float:
@@ -140,7 +199,7 @@ def largest_error(part: str, path: Path, cases: list[Case]) -> float:
     session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     errors: list[Tensor] = []
     for inputs, expected in (case[part] for case in cases):
-        feed = {name: value.numpy() for name, value in zip(_GRAPHS[part].inputs, inputs, strict=True)}
+        feed = {given.name: value.numpy() for given, value in zip(session.get_inputs(), inputs, strict=True)}
         errors += _errors([torch.from_numpy(array) for array in session.run(None, feed)], expected)
     return float(torch.stack(errors).max())
 
@@ -154,19 +213,42 @@ def _errors(actual: list[Tensor], expected: Tensors) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def _make_case(model: Transducer, lengths: tuple[int, ...]) -> Case:
-    """Seeded inputs. The features have the level and spread of log-mel speech, and change as slowly."""
-    generator, config = torch.Generator().manual_seed(len(lengths)), model.config
-    coarse = torch.randn(len(lengths), 1, max(lengths) // 8 + 2, 8, generator=generator)
-    smooth = nn.functional.interpolate(coarse, (max(lengths), model.encoder.front_end.dim), mode="bilinear")[:, 0]
-    features = (-9 + 4 * smooth + torch.randn(smooth.shape, generator=generator), torch.tensor(lengths))
-    contexts = torch.randint(config.vocab_size, (4 * len(lengths) + 1, config.context_size), generator=generator)
+def _make_case(model: Transducer, variant: Variant, shape: tuple[int, ...]) -> Case:
+    """Seeded inputs. `shape` is a batch's lengths, or for a stream its size and the chunks that have gone before."""
+    generator, config, first = torch.Generator().manual_seed(sum(shape)), model.config, variant.parts[0]
+    encoder = _graphs(model, variant)[first].module
+    if isinstance(encoder, _StreamingEncoder):
+        inputs = _stream_inputs(encoder, shape[0], shape[1], generator)
+    else:
+        inputs = _like_speech(len(shape), max(shape), model.encoder.front_end.dim, generator), torch.tensor(shape)
+    encoded = encoder(*inputs)
+    if variant.ctc:
+        return {first: (inputs, encoded)}
+    contexts = torch.randint(config.vocab_size, (4 * len(inputs[0]) + 1, config.context_size), generator=generator)
     contexts[0] = torch.tensor([-1] * (config.context_size - 1) + [BLANK])
-
-    encoded, decoded = _Encoder(model)(*features), _Decoder(model)(contexts)
+    decoded = _Decoder(model)(contexts)
     frames = encoded[0][0, torch.randint(encoded[0].size(1), (len(contexts),), generator=generator)]
     joined = _Joiner(model)(frames, *decoded)
-    return {"encoder": (features, encoded), "decoder": ((contexts,), decoded), "joiner": ((frames, *decoded), joined)}
+    return {first: (inputs, encoded), "decoder": ((contexts,), decoded), "joiner": ((frames, *decoded), joined)}
+
+
+def _stream_inputs(graph: _StreamingEncoder, batch: int, earlier: int, generator: torch.Generator) -> Tensors:
+    encoder = graph.encoder
+    features = _like_speech(
+        batch, earlier * encoder.chunk_shift + encoder.chunk_frames, encoder.front_end.dim, generator
+    )
+    *chunks, last = features.unfold(1, encoder.chunk_frames, encoder.chunk_shift).transpose(2, 3).unbind(1)
+    state = encoder.initial_state(batch)
+    for chunk in chunks:
+        _, state = encoder.step(chunk, state)
+    return last.contiguous(), *graph.outward(state)
+
+
+def _like_speech(batch: int, frames: int, dim: int, generator: torch.Generator) -> Tensor:
+    """With the level and spread of log-mel features, and changing as slowly."""
+    coarse = torch.randn(batch, 1, frames // 8 + 2, 8, generator=generator)
+    smooth = nn.functional.interpolate(coarse, (frames, dim), mode="bilinear")[:, 0]
+    return -9 + 4 * smooth + torch.randn(smooth.shape, generator=generator)
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from icefall_stable.model.zipformer.regularisers import keep_within, ramp
 Layer = TypeVar("Layer", nn.Linear, nn.Conv1d, nn.Conv2d, "Linear")
 
 DROPOUT = ramp(0.3, 0.1)
+LOG_SCALE_LIMITS = (-1.5, 1.5)
 _LEAST_BYPASS = ramp(0.9, 0.2)
 
 
@@ -53,7 +54,7 @@ class BiasNorm(nn.Module):
         self.bias = nn.Parameter(torch.randn(dim) * 1e-4)
 
     def forward(self, x: Tensor, count: float | None = None) -> Tensor:
-        log_scale = keep_within(self.log_scale, -1.5, 1.5, count)
+        log_scale = keep_within(self.log_scale, *LOG_SCALE_LIMITS, count)
         if can_run_natively(x):
             return native.BiasNorm.apply(x, self.bias, log_scale)
         return x * ((x - self.bias).square().mean(-1, keepdim=True).rsqrt() * log_scale.exp())
@@ -80,8 +81,12 @@ class Downsample(nn.Module):
         self.factor = factor
         self.bias = nn.Parameter(torch.zeros(factor))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """With `lengths` (N,), each utterance's own last frame does."""
         batch, frames, dim = x.shape
+        if lengths is not None:
+            sources = torch.minimum(torch.arange(frames, device=x.device), lengths.unsqueeze(1) - 1)
+            x = x.gather(1, sources.unsqueeze(2).expand(-1, -1, dim))
         groups = (frames + self.factor - 1) // self.factor
         x = torch.cat([x, x[:, -1:].expand(-1, groups * self.factor - frames, -1)], dim=1)
         return (x.reshape(batch, groups, self.factor, dim) * self.bias.softmax(0).unsqueeze(1)).sum(2)

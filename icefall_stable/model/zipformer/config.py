@@ -111,6 +111,7 @@ class ZipformerSettings:
     joiner_dim: int = 512
     context_size: int = 2
     ctc_head: bool = False
+    use_transducer: bool = True
     causal: bool = False
     chunk_size: str = "16,32,64,-1"
     left_context_frames: str = "64,128,256,-1"
@@ -135,6 +136,8 @@ class ZipformerSettings:
         for name, holds, rule in rules:
             if not holds:
                 raise UserError(f"{flag_name(name)} must be {rule}, not {getattr(self, name)}.")
+        if not (self.use_transducer or self.ctc_head):
+            raise UserError("--use-transducer false leaves the model without a head. Give --use-ctc true.")
         if self.causal:
             self.check_chunking(self.chunk_sizes, self.left_contexts)
 

@@ -15,6 +15,8 @@ class Context:
     padding: Tensor | None  # (N, T, 1): true past an utterance's end
     chunk: int | None  # frames in a chunk, where the frames are more than one chunk
     count: float | None  # the clock of the schedules; None outside training
+    lengths: Tensor | None = None  # (N,) at 50 frames a second, if each utterance must come out as it does alone
+    own_lengths: Tensor | None = None  # the same at the stack's rate
 
 
 class Past:

@@ -44,19 +44,26 @@ class ChunkCausalDepthwise(nn.Module):
         self.causal_conv = starting_at(1.0, Depthwise(channels, (kernel + 1) // 2))
         self.chunkwise_conv = Depthwise(channels, kernel)
 
-    def forward(self, x: Tensor, chunk: int | None = None, past: Past | None = None) -> Tensor:
-        causal = self.causal_conv(past.joined(x), (0, 0)) if past else self.causal_conv(x, (self.kernel // 2, 0))
-        if chunk is None:
-            return torch.addcmul(causal, self.chunkwise_conv(x), self._edge_factors(x.size(1)))
+    def forward(
+        self, x: Tensor, chunk: int | None = None, past: Past | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Without `chunk` all frames are one chunk. With `lengths` (N,), a chunk is no longer than its utterance."""
         batch, frames, channels = x.shape
-        chunks = F.pad(x, (0, 0, 0, -frames % chunk)).reshape(-1, chunk, channels)
-        inside = self.chunkwise_conv(chunks) * self._edge_factors(chunk)
-        return causal + inside.reshape(batch, -1, channels)[:, :frames]
+        causal = self.causal_conv(past.joined(x), (0, 0)) if past else self.causal_conv(x, (self.kernel // 2, 0))
+        size = frames if chunk is None else chunk
+        if chunk is not None:
+            x = F.pad(x, (0, 0, 0, (frames + chunk - 1) // chunk * chunk - frames))
+        inside = self.chunkwise_conv(x.reshape(-1, size, channels)).reshape(batch, -1, size, channels)
+        return causal + (inside * self._edge_factors(size, lengths)).flatten(1, 2)[:, :frames]
 
-    def _edge_factors(self, frames: int) -> Tensor:
-        """(frames, C): one table counts from the chunk's start, and the other ends at its end."""
+    def _edge_factors(self, size: int, lengths: Tensor | None) -> Tensor:
+        """(size, C), or (N, 1, size, C). One table counts from the chunk's start, and the other ends at its end."""
         left, right = self.chunkwise_conv_scale.transpose(1, 2).unbind()
-        return 1 + F.pad(left, (0, 0, 0, frames))[:frames] + F.pad(right, (0, 0, frames, 0))[self.kernel :]
+        left, right = F.pad(left, (0, 0, 0, size))[:size], F.pad(right, (0, 0, size, 0))[self.kernel :]
+        if lengths is not None:
+            shifted = torch.arange(size, device=lengths.device) + (size - lengths).clamp(min=0)[:, None, None]
+            right = right[shifted % size]  # what wraps around is padding
+        return 1 + left + right
 
 
 class Convolution(nn.Module):
@@ -73,6 +80,6 @@ class Convolution(nn.Module):
         x = x * _BALANCE_GATE(gate, count).sigmoid()
         if context.padding is not None:
             x = x.masked_fill(context.padding, 0.0)
-        x = self.depthwise_conv(x, context.chunk, past) if self.causal else self.depthwise_conv(x)
+        x = self.depthwise_conv(x, context.chunk, past, context.own_lengths) if self.causal else self.depthwise_conv(x)
         x = _WHITEN_CONVOLVED(_BALANCE_CONVOLVED(x, count), count)
         return SWOOSH_R.then_linear(x, self.out_proj.weight, self.out_proj.bias)

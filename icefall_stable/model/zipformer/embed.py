@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icefall_stable.model.encoder import padding_mask
 from icefall_stable.model.fast_paths import can_run_natively
 from icefall_stable.model.zipformer import native
 from icefall_stable.model.zipformer.blocks import DROPOUT, BiasNorm, add_branch, keep_mask, starting_at
@@ -59,10 +60,10 @@ class ConvNeXt(nn.Module):
         else:
             x, ahead = x[:, :-LOOK_AHEAD], x[:, -LOOK_AHEAD:]
             mixed = self.depthwise_conv(torch.cat([past.joined(x), ahead], dim=1), zero_frames=0)
-        first, second = self.pointwise_conv1, self.pointwise_conv2
-        hidden = BALANCE_HIDDEN(F.linear(mixed, first.weight.flatten(1), first.bias), count)
+        first, second, channels = self.pointwise_conv1, self.pointwise_conv2, self.depthwise_conv.groups
+        hidden = BALANCE_HIDDEN(F.linear(mixed, first.weight.view(-1, channels), first.bias), count)
         keep = None if count is None else keep_mask(x, (x.size(0), 1, 1, 1), _SKIP_CONVNEXT.at(count))
-        x = add_branch(x, SWOOSH_L.then_linear(hidden, second.weight.flatten(1), second.bias), keep)
+        x = add_branch(x, SWOOSH_L.then_linear(hidden, second.weight.view(channels, -1), second.bias), keep)
         return _WHITEN_CONVNEXT(_BALANCE_CONVNEXT(x, count), count)
 
 
@@ -80,12 +81,16 @@ class Embed(nn.Module):
         self.out = nn.Linear(channels * BINS, dim)
         self.out_norm = BiasNorm(dim)
 
-    def forward(self, features: Tensor, count: float | None = None, past: Past | None = None) -> Tensor:
-        """(N, T0, 80) to (N, (T0 - 7) // 2, D)."""
+    def forward(
+        self, features: Tensor, count: float | None = None, past: Past | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        """(N, T0, 80) to (N, (T0 - 7) // 2, D). Output frames past `lengths` (N,) do not affect the others."""
         first, *later = self.conv.values()
         x = SWOOSH_R(_BALANCE_FIRST(scale_gradient(first(features.unsqueeze(3)), 0.2, count), count))
         for conv in later:
             x = SWOOSH_R(_BALANCE_LATER(conv(x), count))
+        if lengths is not None:
+            x = x.masked_fill(padding_mask(lengths, x.size(1))[:, :, None, None], 0.0)
         x = self.out(self.convnext(x, count, past).transpose(2, 3).flatten(2))
         x = self.out_norm(_WHITEN_OUTPUT(x, count), count)
         return x if count is None else x * keep_mask(x, (x.size(0), 1, x.size(2)), DROPOUT.at(count), rescale=True)

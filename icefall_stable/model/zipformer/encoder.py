@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from icefall_stable.errors import UserError
 from icefall_stable.features.frames import Frames
-from icefall_stable.model.encoder import StreamingEncoder, padding_mask
+from icefall_stable.model.encoder import StreamingEncoder, choose_chunking, padding_mask
 from icefall_stable.model.zipformer.attention import position_encodings
 from icefall_stable.model.zipformer.blocks import Downsample, keep_mask
 from icefall_stable.model.zipformer.config import ZipformerSettings
@@ -24,6 +24,7 @@ from icefall_stable.transfer import to_device
 
 _PADDING = math.log(1e-10)  # lhotse's
 _LEAST_FRAMES = FRAMES_LOST + 2  # the feature frames under one frame of the stacks
+_CAUSAL_TAIL = 30  # icefall's
 _POSITION_DROPOUT = 0.15
 _CHANNEL_MASK_RATE = 0.125
 
@@ -52,7 +53,7 @@ def _middle(choices: list[int]) -> int:
 
 
 class Zipformer(StreamingEncoder):
-    """As in icefall, padded frames are computed like others, and the last frames of an utterance depend on them."""
+    """As in icefall, `forward` computes padded frames like others, and an utterance's last frames depend on them."""
 
     subsampling_factor = 4
 
@@ -61,6 +62,7 @@ class Zipformer(StreamingEncoder):
         self.config, self.sizes = config, config.stacks
         self.output_dim = max(stack.dim for stack in self.sizes)
         self.can_stream = config.causal
+        self.tail_frames = _CAUSAL_TAIL if config.causal else 0
         self.encoder_embed = Embed(config.embed_channels, self.sizes[0].dim)
         self.encoders = nn.ModuleList(
             (Stack if stack.factor == 1 else DownsampledStack)(config, index) for index, stack in enumerate(self.sizes)
@@ -69,40 +71,49 @@ class Zipformer(StreamingEncoder):
         self.set_chunking(None, None)
 
     def output_frames(self, feature_frames: Frames) -> Frames:
-        frames = (feature_frames - FRAMES_LOST + 2) // 4
-        return frames * (frames > 0)
+        return (feature_frames - FRAMES_LOST + 2) * (feature_frames >= _LEAST_FRAMES) // 4
 
     def repeated_layers(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, ZipformerLayer)]
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        return self._encode(features, lengths, each_alone=False), self.output_frames(lengths)
+
+    def forward_each(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        return self._encode(features, lengths, each_alone=True), self.output_frames(lengths)
+
+    def _encode(self, features: Tensor, lengths: Tensor, each_alone: bool) -> Tensor:
         count = self.config.batch_count(self.progress.step) if self.training else None
-        on_device = to_device(lengths, features.device)
-        features = features.masked_fill(padding_mask(on_device, features.size(1)).unsqueeze(2), _PADDING)
+        lengths = to_device(lengths, features.device)
+        features = features.masked_fill(padding_mask(lengths, features.size(1)).unsqueeze(2), _PADDING)
         if (missing := _LEAST_FRAMES - features.size(1)) > 0:
             features = F.pad(features, (0, 0, 0, missing), value=_PADDING)
-        x = self.encoder_embed(features, count)
-        frames = torch.arange(x.size(1), device=x.device)
-        padding = 2 * frames + _LEAST_FRAMES > on_device.unsqueeze(1)
-        contexts = self._contexts(frames, padding, self._draw_chunking(), count)
+        lengths = (lengths.clamp(min=_LEAST_FRAMES) - FRAMES_LOST) // 2
+        ends = lengths if each_alone else None
+        x = self.encoder_embed(features, count, lengths=ends)
+        contexts = self._contexts(padding_mask(lengths, x.size(1)), self._draw_chunking(), count, ends)
         channel_draws = None if count is None else keep_mask(x, (2, x.size(0), 1, 1), _CHANNEL_MASK_RATE)
-        return self._run_stacks(x, contexts, channel_draws, None), self.output_frames(lengths)
+        return self.downsample_output(self._run_stacks(x, contexts, channel_draws, None), ends)
 
     def _draw_chunking(self) -> Chunking:
         if not (self.training and self.config.causal):
             return self.chunking
         return Chunking(random.choice(self.config.chunk_sizes), random.choice(self.config.left_contexts))
 
-    def _contexts(self, frames: Tensor, padding: Tensor, chunking: Chunking, count: float | None) -> Iterator[Context]:
-        length = frames.size(0)
-        table = position_encodings(torch.arange(1 - length, length + 1, device=frames.device), self.config.pos_dim)
-        for stack in self.sizes:
-            own_padding, chunk = padding[:, :: stack.factor], None
-            own_length, hidden = own_padding.size(1), own_padding[:, None, None]
-            if chunking.size != -1 and own_length > chunking.size // stack.factor:
-                chunk, hidden = chunking.size // stack.factor, hidden | chunking.hidden_keys(frames[:: stack.factor])
-            positions = F.dropout(table[length - own_length : length + own_length], _POSITION_DROPOUT, self.training)
-            yield Context(positions, hidden, own_padding.unsqueeze(2), chunk, count)
+    def _contexts(
+        self, padding: Tensor, chunking: Chunking, count: float | None = None, lengths: Tensor | None = None
+    ) -> Iterator[Context]:
+        total = padding.size(1)
+        offsets = torch.arange(1 - total, total + 1, device=padding.device)
+        table = position_encodings(offsets, self.config.pos_dim)
+        for factor in (stack.factor for stack in self.sizes):
+            own_padding, chunk = padding[:, ::factor], None
+            frames, hidden = own_padding.size(1), own_padding[:, None, None]
+            if chunking.size != -1 and (lengths is not None or frames > chunking.size // factor):
+                chunk, hidden = chunking.size // factor, hidden | chunking.hidden_keys(offsets[total - 1 : -1 : factor])
+            positions = F.dropout(table[total - frames : total + frames], _POSITION_DROPOUT, self.training)
+            own_lengths = None if lengths is None else (lengths + factor - 1) // factor
+            yield Context(positions, hidden, own_padding.unsqueeze(2), chunk, count, lengths, own_lengths)
 
     def _run_stacks(
         self, x: Tensor, contexts: Iterator[Context], channel_draws: Tensor | None, pasts: Iterator[Past] | None
@@ -115,16 +126,13 @@ class Zipformer(StreamingEncoder):
             latest, width = stack(fitted, context, channel_draws, pasts), sizes.dim
             x = latest if width >= widest else torch.cat([latest, x[..., width:]], dim=2)
             widest = max(widest, width)
-        return self.downsample_output(x)
+        return x
 
     def set_chunking(self, chunk_size: int | None, left_context_frames: int | None) -> None:
         """The defaults are the middle ones of the limited sizes that the model was trained with."""
         config = self.config
-        if not config.causal and {chunk_size, left_context_frames} - {None, -1}:
-            raise UserError(
-                "This model is not causal, so --chunk-size and --left-context-frames do not apply. "
-                "Leave them out, or train a model with --causal true."
-            )
+        if not config.causal:
+            choose_chunking(self, chunk_size, left_context_frames)  # refuses any limit
         self.chunking = Chunking()
         if config.causal:
             size = _middle(config.chunk_sizes) if chunk_size is None else chunk_size
@@ -156,7 +164,7 @@ class Zipformer(StreamingEncoder):
             raise ValueError(f"A chunk has {self.chunk_frames} feature frames, not {chunk.size(1)}")
         pasts, frames_so_far = [Past(frames) for frames in state[:-1]], state[-1]
         x = self.encoder_embed(chunk, None, pasts[-1])
-        output = self._run_stacks(x, self._stream_contexts(frames_so_far), None, iter(pasts))
+        output = self.downsample_output(self._run_stacks(x, self._stream_contexts(frames_so_far), None, iter(pasts)))
         return output, [*(past.frames for past in pasts), frames_so_far + self.chunking.size]
 
     def _stream_contexts(self, frames_so_far: Tensor) -> Iterator[Context]:

@@ -74,6 +74,14 @@ def settings_of(weights: Mapping[str, Tensor], flags: Mapping[str, Any]) -> dict
         "causal": any(name.endswith(".chunkwise_conv_scale") for name in shapes),
         "embed_channels": shapes[f"{_EMBED}conv.7.bias"][0],
         "ctc_head": "ctc_output.weight" in shapes,
+        **_head_settings(shapes),
+    }
+
+
+def _head_settings(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    if "ctc_output.weight" in shapes and not any(name.startswith(("decoder.", "joiner.")) for name in shapes):
+        return {"vocab_size": shapes["ctc_output.weight"][0], "use_transducer": False}
+    return {
         "vocab_size": shapes["decoder.embedding.weight"][0],
         "decoder_dim": shapes["decoder.embedding.weight"][1],
         "joiner_dim": shapes["joiner.encoder_proj.weight"][0],

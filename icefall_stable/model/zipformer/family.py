@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from icefall_stable.model.family import Corpus, Family, FamilyOptions
 from icefall_stable.model.health import Problem, ScaleHealth
+from icefall_stable.model.onnx_format import OnnxFormat
 from icefall_stable.model.transducer import Transducer, TransducerConfig
-from icefall_stable.model.zipformer import exchange
-from icefall_stable.model.zipformer.blocks import Linear, starting_at
+from icefall_stable.model.zipformer import exchange, sherpa
+from icefall_stable.model.zipformer.blocks import LOG_SCALE_LIMITS, Linear, starting_at
 from icefall_stable.model.zipformer.config import EMBED_CHANNELS, MODEL_SIZES, PER_STACK, ZipformerSettings, per_stack
 from icefall_stable.model.zipformer.encoder import Zipformer
 from icefall_stable.model.zipformer.heads import CtcHead, ZipformerDecoder, ZipformerJoiner
+from icefall_stable.model.zipformer.health import check_zipformer
 from icefall_stable.options import Flags, option
 
 _PRESET_BY_CORPUS = {"small": "zipformer-small", "medium": "zipformer-S", "large": "zipformer-M"}
@@ -25,8 +27,8 @@ _ICEFALL_FLAGS: Flags = {
     "lr_epochs": 3.5,
     "loss_warmup": "linear",
 }
-# Those of icefall's finetune.py. The schedules start at their ends.
-_FINE_TUNING_FLAGS: Flags = {"initial_lr": 0.0045, "lr_batches": 1e5, "lr_epochs": 100.0, "initial_batch_count": 1e5}
+# Those of icefall's finetune.py, once the plan has taken a third of the rate. The schedules start at their ends.
+_FINE_TUNING_FLAGS: Flags = {"initial_lr": 0.0135, "lr_batches": 1e5, "lr_epochs": 100.0, "initial_batch_count": 1e5}
 _LEAST_BATCH_COUNT = 50000  # where the last schedule ends
 _SMALL_RUN_SECONDS = 45 * 3600.0
 
@@ -87,6 +89,7 @@ class ZipformerOptions(FamilyOptions):
     decoder_dim: int | None = option(None, "width of the decoder", minimum=1)
     joiner_dim: int | None = option(None, "width of the joiner", minimum=1)
     context_size: int | None = option(None, "tokens that the decoder sees (default: 2)", minimum=1)
+    use_transducer: bool | None = option(None, "false trains the CTC head alone, with a weight of 1")
     causal: bool | None = option(None, "train a model that can stream")
     chunk_size: str | None = option(None, "with --causal, chunks to draw from, in 20 ms (default: 16,32,64,-1)")
     left_context_frames: str | None = option(None, "and left contexts (default: 64,128,256,-1); -1 is unlimited")
@@ -107,6 +110,7 @@ class ZipformerOptions(FamilyOptions):
 class ZipformerFamily(Family):
     options_class = ZipformerOptions
     icefall_recipes = "zipformer"
+    scale_limits = LOG_SCALE_LIMITS
 
     def default_flags(self, corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
         """Size flags without a preset change icefall's default model, as they do there."""
@@ -120,6 +124,7 @@ class ZipformerFamily(Family):
         if corpus.size == "small" and preset in ("zipformer-tiny", "zipformer-small"):
             flags["context_size"] = 1
         flags |= _FINE_TUNING_FLAGS if chosen.get("init_from") else {}
+        flags |= {"ctc_loss_scale": 1.0} if chosen.get("use_transducer") is False else {}
         other_optimizer = chosen.get("optimizer_name") not in (None, "scaled-adam")
         return {name: value for name, value in flags.items() if not (other_optimizer and name == "initial_lr")}
 
@@ -143,11 +148,25 @@ class ZipformerFamily(Family):
             "model_config": asdict(replace(config, embed_channels=EMBED_CHANNELS)),
         }
 
-    def onnx_metadata(self, model: Transducer) -> dict[str, object]:
-        return {"model_type": "zipformer2", "version": 1}
+    def icefall_flags(self, model: Transducer) -> Flags:
+        config = model.config
+        assert isinstance(config, ZipformerConfig)
+        flags: Flags = {name: ",".join(map(str, config.per_stack(name))) for name in PER_STACK}
+        others = "pos_dim", "decoder_dim", "joiner_dim", "context_size", "causal", "use_transducer"
+        return flags | {name: int(getattr(config, name)) for name in others} | {"use_ctc": int(config.ctc_head)}
+
+    def flags_from_icefall(self, flags: Mapping[str, Any]) -> Flags:
+        precision = "bf16" if flags.get("use_bf16") else "fp16" if flags.get("use_fp16") else "fp32"
+        renamed = {"initial_lr": flags.get("base_lr", _ICEFALL_FLAGS["initial_lr"]), "precision": precision}
+        kept = {name: flags.get(name, value) for name, value in _ICEFALL_FLAGS.items()}
+        return kept | renamed | ({} if flags.get("use_ctc") else {"ctc_loss_scale": 0.0})
+
+    def onnx_format(self, model: Transducer, streaming: bool, ctc: bool) -> OnnxFormat:
+        assert isinstance(model.encoder, Zipformer)
+        return sherpa.streaming_format(model.encoder) if streaming else sherpa.offline_format(ctc)
 
     def check_weights(self, model: Transducer, low: float, high: float) -> tuple[list[ScaleHealth], list[Problem]]:
-        return [], []
+        return check_zipformer(model)
 
 
 def _short_run_flags(corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:

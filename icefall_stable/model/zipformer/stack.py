@@ -87,6 +87,6 @@ class DownsampledStack(nn.Module):
     def forward(
         self, x: Tensor, context: Context, channel_draws: Tensor | None, pasts: Iterator[Past] | None
     ) -> Tensor:
-        slow = self.encoder(self.downsample(x), context, channel_draws, pasts)
+        slow = self.encoder(self.downsample(x, context.lengths), context, channel_draws, pasts)
         repeated = slow.unsqueeze(2).expand(-1, -1, self.sizes.factor, -1).flatten(1, 2)
         return self.out_combiner(x, repeated[:, : x.size(1)], context.count)

@@ -96,6 +96,16 @@ def test_the_padding_may_hold_nan(causal):
     assert frames.tolist() == [17, 1, 0] == [encoder.output_frames(length) for length in (75, 9, 3)]
 
 
+@pytest.mark.parametrize("chunk_size", [None, -1, 8, 32])
+@torch.no_grad()
+def test_for_decoding_each_utterance_comes_out_as_it_does_alone(chunk_size):
+    encoder, (features, lengths) = make_model(causal=bool(chunk_size)).encoder, make_features(150, 101, 66, 24, 9)
+    encoder.set_chunking(chunk_size, chunk_size)
+    outputs, frames = encoder.forward_each(features, lengths)
+    for own, length, output, count in zip(features, lengths, outputs, frames, strict=True):
+        assert_close(output[:count], encoder(own[None, :length], length[None])[0][0], 2e-5)
+
+
 @pytest.mark.parametrize("context_size", [1, 2, 3])
 def test_the_decoder_is_the_sum_of_its_tables(context_size):
     decoder, tokens = make_model(context_size=context_size).decoder, torch.tensor([[4, 7, 1][:context_size]])
@@ -122,7 +132,7 @@ def test_the_chunk_causal_convolution_follows_its_definition(frames, chunk):
 @pytest.mark.parametrize("size, left, chunks_seen", [(8, 16, 2), (8, 20, 2), (16, 8, 1), (4, -1, 99), (64, 64, 1)])
 def test_a_query_sees_its_chunk_and_whole_chunks_before_it(size, left, chunks_seen):
     encoder, padding = make_model(causal=True).encoder, torch.zeros(1, 50, dtype=torch.bool)
-    contexts = encoder._contexts(torch.arange(50), padding, Chunking(size, left), None)
+    contexts = encoder._contexts(padding, Chunking(size, left))
     for factor, context in zip((1, 4, 2), contexts, strict=True):
         assert isinstance(context, Context)
         chunks = [frame // (size // factor) for frame in range(-(-50 // factor))]
