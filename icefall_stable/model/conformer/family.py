@@ -104,6 +104,13 @@ class ConformerFamily(Family):
             return {"model": weights, "model_config": asdict(config)}
         return None
 
+    def icefall_flags(self, model: Transducer) -> Flags:
+        """Those of pruned_transducer_stateless5, which has none for another subsampling factor."""
+        if model.encoder.subsampling_factor != 4:
+            return {}
+        sizes = "num_encoder_layers", "encoder_dim", "dim_feedforward", "nhead", "decoder_dim", "joiner_dim"
+        return {name: getattr(model.config, name) for name in (*sizes, "context_size")}
+
 
 def _config_from_shapes(shapes: Mapping[str, tuple[int, ...]]) -> ConformerConfig:
     embedding, projection = shapes["decoder.embedding.weight"], shapes["joiner.encoder_proj.weight"]
