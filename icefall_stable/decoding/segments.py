@@ -26,6 +26,9 @@ _STEADY_RANGE = 1.0  # speech always varies by more than this; silence and stead
 _SYLLABLE_RISE = 1.8  # a peak that rises this far within a pause may be soft speech
 _TAIL, _LEAD = 25, 35  # quiet kept after and before speech, about what training utterances have
 _MIN_GAP = 20
+_STEADY_FRAMES = 80
+_DIGITAL_SILENCE = -11.8  # all bins at the floor of the logarithm
+_LONG_PAUSE = 120  # shorter ones are a normal part of an utterance
 _LOOKAHEAD = 3000
 
 
@@ -47,11 +50,17 @@ class Segment(NamedTuple):
     features: Tensor  # (T0, 80)
     silent: bool
 
+    @property
+    def seconds(self) -> tuple[float, float]:
+        """Its start and end."""
+        return self.start / FRAMES_PER_SECOND, (self.start + len(self.features)) / FRAMES_PER_SECOND
+
 
 def split_at_pauses(blocks: Iterable[Tensor], config: SegmentConfig) -> Iterator[Segment]:
-    """Segments of at most `max_segment` that together hold every frame once. A recording that fits stays whole.
+    """Segments of at most `max_segment` that together hold every frame once.
 
-    A longer one is cut at every pause of `min_pause`, and where that is not enough, at the quietest moment.
+    A recording that fits is cut only at long pauses. A longer one is cut at every pause of `min_pause`, and where that
+    is not enough, at the quietest moment.
     """
     max_frames, min_pause = round(config.max_segment * FRAMES_PER_SECOND), round(config.min_pause * FRAMES_PER_SECOND)
     start, held = 0, torch.empty(0)
@@ -67,14 +76,26 @@ def split_at_pauses(blocks: Iterable[Tensor], config: SegmentConfig) -> Iterator
     if start + len(held) > max_frames:
         yield from _segments(held, start, max_frames, min_pause)
     elif len(held):
-        yield Segment(0, held, _is_steady(_level(held)))
+        yield from _segments(held, 0, max_frames, max(min_pause, _LONG_PAUSE))
+
+
+def find_pauses(features: Tensor, seconds: float) -> list[tuple[int, int]]:
+    """The first and the end frame of each pause of at least `seconds` inside a segment."""
+    quiet = _is_below(_level(features), _QUIET_FRACTION) & _at_floor(features)
+    return _runs(quiet, round(seconds * FRAMES_PER_SECOND))
+
+
+def end_of_speech(features: Tensor) -> float:
+    """The second at which the last sound above the quiet ends; 0 if there is none."""
+    loud = (~_is_below(_level(features), _QUIET_FRACTION)).nonzero()
+    return (int(loud[-1]) + 1) / FRAMES_PER_SECOND if len(loud) else 0.0
 
 
 def _segments(features: Tensor, start: int, max_frames: int, min_pause: int) -> Iterator[Segment]:
     level = _level(features)
     quiet, at_floor = _is_below(level, _QUIET_FRACTION), _at_floor(features)
     cuts = [0]
-    for cut in [*_pause_cuts(quiet, at_floor, min_pause), len(level)]:
+    for cut in [*_pause_cuts(loudness(features), quiet, at_floor, min_pause), len(level)]:
         while cut - cuts[-1] > max_frames:  # leave no scrap on either side
             first, last = cuts[-1] + max_frames // 3, min(cuts[-1] + max_frames, cut - max_frames // 3)
             cuts.append(first + int(level[first : last + 1].argmin()))
@@ -87,17 +108,40 @@ def _segments(features: Tensor, start: int, max_frames: int, min_pause: int) -> 
         yield Segment(start + begin, features[begin:end], silent)
 
 
-def _pause_cuts(quiet: Tensor, at_floor: Tensor, min_pause: int) -> Iterator[int]:
+def _pause_cuts(raw_level: Tensor, quiet: Tensor, at_floor: Tensor, min_pause: int) -> Iterator[int]:
     """One cut in a short pause. A long one gets two, and its middle becomes a segment of its own."""
-    for begin, end in np.flatnonzero(np.diff(quiet.numpy(), prepend=False, append=False)).reshape(-1, 2).tolist():
-        if end - begin < min_pause or not len(places := begin + at_floor[begin:end].nonzero()[:, 0]):
+    for begin, end in _runs(quiet, min_pause):
+        if not len(places := begin + at_floor[begin:end].nonzero()[:, 0]):
             continue
         after_speech, before_speech = begin > 0, end < len(quiet)
-        if end - begin >= _TAIL + _MIN_GAP + _LEAD:
-            wanted = [begin + _TAIL] * after_speech + [end - _LEAD] * before_speech
-        else:
+        if end - begin < _TAIL + _MIN_GAP + _LEAD:
             wanted = [begin + (end - begin) * _TAIL // (_TAIL + _LEAD)] * (after_speech and before_speech)
+        else:
+            own = raw_level[begin:end]
+            wanted = [begin + _kept_quiet(own, _TAIL)] * after_speech
+            wanted += [end - _kept_quiet(own.flip(0), _LEAD)] * before_speech
         yield from (int(places[(places - frame).abs().argmin()]) for frame in wanted)
+
+
+def _kept_quiet(raw_level: Tensor, usual: int) -> int:
+    """How many of a pause's first frames stay with the speech next to them.
+
+    Breaths and clicks stay, up to where the sound turns steady: alone, a model would take them for words. Digital
+    silence never does, as most models have not heard any.
+    """
+    level, reach = _smoothed(raw_level), _STEADY_FRAMES // 2
+    spread = _running_max(level, reach) + _running_max(-level, reach)
+    middles = (spread[reach : len(level) - reach] < _STEADY_RANGE).nonzero()[:, 0]
+    if not len(middles) or (steady_from := int(middles[0])) > _LONG_PAUSE:
+        return usual
+    dead = (raw_level[: steady_from + reach] < _DIGITAL_SILENCE).nonzero()[:, 0]
+    # A frame overlaps its neighbours, so the silence begins a frame before it shows.
+    return max(int(dead[0]) - 1, 0) if len(dead) else max(usual, steady_from)
+
+
+def _runs(mask: Tensor, shortest: int) -> list[tuple[int, int]]:
+    edges = np.flatnonzero(np.diff(mask.numpy(), prepend=False, append=False)).reshape(-1, 2).tolist()
+    return [(begin, end) for begin, end in edges if end - begin >= shortest]
 
 
 def _level(features: Tensor) -> Tensor:
@@ -123,7 +167,8 @@ def _is_below(level: Tensor, fraction: float) -> Tensor:
 def _at_floor(features: Tensor) -> Tensor:
     """Where a cut harms no word. The mean of the logarithms shows faint voicing and a final "s" alike."""
     low = _is_below(_smoothed(features[:, VOICE_BINS.start :].mean(dim=1)), _FLOOR_FRACTION)
-    return _running_max((~low).float(), _CLEARANCE) == 0
+    dead = _running_max((loudness(features) < _DIGITAL_SILENCE).float(), 2) > 0
+    return dead | (_running_max((~low).float(), _CLEARANCE) == 0)
 
 
 def _is_steady(level: Tensor) -> bool:

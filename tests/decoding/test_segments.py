@@ -5,6 +5,7 @@ import torch
 from icefall_stable.decoding.segments import SegmentConfig, split_at_pauses
 from icefall_stable.decoding.transcribe.recordings import stream_features
 from icefall_stable.features.fbank import compute_fbank
+from tests.data.corpus import tone_audio
 
 
 def features_of(*parts):
@@ -36,10 +37,24 @@ def test_every_frame_comes_once_in_bounded_pieces(seed):
     assert 0 < min(lengths) <= max(lengths) <= 100 * config.max_segment
 
 
-def test_a_recording_that_fits_stays_whole():
-    features = features_of(*phrase(3), (200, -12), *phrase(3))
-    assert len(split(features)) == 1
-    assert [segment.silent for segment in split(features, max_segment=4)] == [False, True, False]
+def test_a_recording_that_fits_is_cut_only_at_long_pauses():
+    brief, long = (features_of(*phrase(3), (frames, -12), *phrase(3)) for frames in (100, 200))
+    assert len(split(brief)) == 1
+    assert [segment.silent for segment in split(brief, max_segment=3)] == [False, True, False]
+    assert [segment.silent for segment in split(long)] == [False, True, False]
+
+
+def test_a_click_before_a_sentence_stays_with_it():
+    segments = split(features_of((300, -12), (4, -8), (70, -12), *phrase(3), (30, -12)))
+    assert [segment.silent for segment in segments] == [True, False]
+    assert 285 < segments[1].start <= 300
+
+
+def test_digital_silence_is_cut_at_its_edges():
+    speech, zeros = tone_audio("ONE TWO"), np.zeros(32000)
+    segments = split(compute_fbank(np.concatenate([zeros, speech, zeros, speech])))
+    assert [segment.silent for segment in segments] == [True, False, True, False]
+    assert [segment.start for segment in segments] == pytest.approx([0, 200, 290, 490], abs=1)
 
 
 @pytest.mark.parametrize("gain", [0, -3, 6])

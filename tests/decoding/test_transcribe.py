@@ -1,5 +1,7 @@
+import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -10,9 +12,12 @@ import torch
 
 from icefall_stable import Transcriber
 from icefall_stable.cli.main import main
+from icefall_stable.data.preparation.vocabulary import train_tokenizer
+from icefall_stable.data.sources.source import SourceConfig, read_sources
+from icefall_stable.data.text import display_width
 from icefall_stable.decoding.search.config import Hypothesis
 from icefall_stable.decoding.transcribe import transcriber as transcriber_module
-from icefall_stable.decoding.transcribe.transcript import Transcript, Word, timed_words
+from icefall_stable.decoding.transcribe.transcript import Passage, Transcript, Word, timed_words
 from icefall_stable.errors import UserError
 from tests.data.corpus import tone_audio, write_audio
 from tests.decoding.helpers import some_text
@@ -194,6 +199,87 @@ def test_out_dir_mirrors_folders_and_replaces_nothing_of_the_users(run, tmp_path
 
 def test_an_experiment_folder_serves_as_a_checkpoint(tone_checkpoint):
     assert Transcriber(tone_checkpoint.parent, decoding_method="beam_search").transcribe(tone_audio(TEXT)).text == TEXT
+
+
+@pytest.mark.parametrize("level", [0, 1e-3])
+def test_quiet_around_short_sentences_is_not_decoded(transcriber, level):
+    quiet = np.random.default_rng(1).normal(0, level, 3 * 16000)
+    result = transcriber.transcribe(np.concatenate([quiet, tone_audio(TEXT), quiet, tone_audio("SIX TWO")]))
+    assert [segment.text for segment in result.segments] == [TEXT, "SIX TWO"]
+    assert 5.3 < result.silence <= 6.05
+
+
+def test_a_list_holds_clips_and_not_channels(transcriber, tmp_path):
+    first, second = tone_audio(TEXT), tone_audio("SIX TWO FOUR")
+    for clips in ([first, second], (torch.tensor(first), write_audio(tmp_path / "b.wav", "SIX TWO FOUR"))):
+        assert [result.text for result in transcriber.transcribe(clips)] == [TEXT, "SIX TWO FOUR"]
+    assert transcriber.transcribe([]) == []
+    assert transcriber.transcribe(first.tolist()).text == TEXT
+    assert transcriber.transcribe(np.stack([first, second]), channel=1).text == "SIX TWO FOUR"
+    with pytest.raises(UserError, match="no channel 1"):
+        transcriber.transcribe(first, channel=1)
+
+
+def test_channels(run, tmp_path):
+    soundfile.write(call := tmp_path / "call.wav", np.stack([tone_audio(TEXT), tone_audio("SIX TWO FOUR")], 1), 16000)
+    assert run("--channel", "1", call)[:2] == (0, "SIX TWO FOUR\n")
+    assert run("--channel", "each", call)[:2] == (0, f"0\t{TEXT}\n1\tSIX TWO FOUR\n")
+    assert [line[:7] for line in run("--channel", "each", "--ctm", call)[1].splitlines()[2:4]] == ["call 1 ", "call 2 "]
+    assert json.loads(run("--channel", "1", "--json", call)[1])["channel"] == 1
+    assert run("--channel", "each", "--out-dir", tmp_path / "out", call)[0] == 0
+    assert (tmp_path / "out" / "call.channel-1.txt").read_text() == "SIX TWO FOUR\n"
+    status, _, err = run("--channel", "2", call)
+    assert status == 1 and "has 2 channel(s)" in err
+    assert run("--channel", "left", call)[0] == run("--channel", "each", "--srt", call)[0] == 2
+
+
+def test_a_name_near_the_limit_stops_no_other_file(run, tmp_path):
+    long, too_long = "a" * 241, "b" * 251
+    for stem in (long, too_long, "c"):
+        write_audio(tmp_path / "in" / f"{stem}.wav", TEXT)
+    status, _, err = run("--json", "--out-dir", tmp_path / "out", tmp_path / "in")
+    assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == [long, "c"]
+    assert status == 1 and f"{too_long}.json cannot be written" in err
+
+
+def test_the_table_of_segments_is_one_that_prepare_reads(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "=in").mkdir()
+    soundfile.write("=in/a.wav", np.concatenate([tone_audio(TEXT), np.zeros(32000), tone_audio("SIX TWO")]), 16000)
+    assert run("--table", "table.csv", "=in")[:2] == (0, "")
+    rows = list(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))
+    assert [(row["audio"], row["labelled_by"]) for row in rows] == [("./=in/a.wav", "model")] * 2
+    assert all(0.3 < float(row["confidence"]) <= 1 for row in rows)
+    first, second = read_sources(tmp_path / "table.csv", SourceConfig(), tmp_path)
+    assert (first.text, second.text) == (TEXT, "SIX TWO")
+    assert (first.start, first.duration, second.start) == pytest.approx((0, 1.3, 3.3), abs=0.02)
+    assert run("--table", "=in/a.wav", "=in")[0] == 2
+
+
+def test_webvtt_ctm_and_textgrid():
+    words = (Word("R&D", 0.5, 0.8, 0.5), Word("A", 0.8, 0.8, 1), Word('"B"', 0.8, 1.1, 1))
+    transcript = Transcript("my talk.wav", 2.0, 0, words, (Passage(0.2, 2.0, "R&D", 1),))
+    assert transcript.to_vtt() == 'WEBVTT\n\n00:00:00.500 --> 00:00:01.100\nR&amp;D A "B"\n\n'
+    assert transcript.to_ctm().splitlines()[0] == "my_talk 1 0.50 0.30 R&D 0.5000"
+    intervals = re.findall(r"xmin = (.*)\s+xmax = (.*)\s+text = (.*)", transcript.to_textgrid())
+    assert [" ".join(interval) for interval in intervals] == [
+        *('0.0 0.2 ""', '0.2 2.0 "R&D"'),
+        *('0.0 0.5 ""', '0.5 0.8 "R&D"', '0.8 1.1 "A ""B"""', '1.1 2.0 ""'),
+    ]
+
+
+@pytest.mark.parametrize("text", ["今天天气很好我们去公园散步", "今日はGPUで天気を調べる", "วันนี้อากาศดีมาก"])
+@pytest.mark.parametrize("token_type", ["char", "bpe"])
+def test_subtitles_keep_their_limits_without_spaces(text, token_type):
+    tokenizer = train_tokenizer([text * 2] * 3, token_type, 24)
+    tokens = tokenizer.encode(text * 12)
+    found = Hypothesis(tokens, list(range(0, 3 * len(tokens), 3)), [0.0] * len(tokens))
+    transcript = Transcript(None, 60, 0, tuple(timed_words(found, tokenizer, 0, 60, 0.04)))
+    cues = [cue.splitlines()[1:] for cue in transcript.to_srt().strip().split("\n\n")]
+    assert transcript.text == "".join(line for _, *lines in cues for line in lines) == text * 12
+    for times, *lines in cues:
+        start, end = (float(time[-6:].replace(",", ".")) for time in times.split(" --> "))
+        assert 0 < end - start <= 6 and len(lines) <= 2 and max(map(display_width, lines)) <= 42
 
 
 def test_pieces_join_into_timed_words():

@@ -2,12 +2,10 @@
 
 import logging
 import os
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -16,15 +14,32 @@ from icefall_stable.data import audio
 from icefall_stable.data.audio import AUDIO_SUFFIXES, SAMPLE_RATE, AudioError
 from icefall_stable.data.preparation.truncation import is_cut_short
 from icefall_stable.data.records import printable
-from icefall_stable.features.fbank import FRAME_SHIFT, compute_fbank
+from icefall_stable.decoding.segments import Segment, SegmentConfig, split_at_pauses
+from icefall_stable.errors import UserError
+from icefall_stable.features.fbank import FRAME_SHIFT, Fbank, compute_fbank
+from icefall_stable.features.front_end import FrontEnd
 
 logger = logging.getLogger(__name__)
 
-# soundfile cannot read these, so they go through ffmpeg.
-_FFMPEG_SUFFIXES = (".m4a", ".m4b", ".mp4", ".mov", ".3gp", ".aac", ".amr", ".wma", ".webm", ".mka", ".mkv")
+MOST_CHANNELS = 16  # of an array, where it is in doubt whether an axis holds channels
+
 _BLOCK_SAMPLES = 30 * SAMPLE_RATE
 _HARMLESS_LOSS = 0.05  # seconds
 _SHIFT = round(FRAME_SHIFT * SAMPLE_RATE)
+
+Channel = int | str  # a number from 0, "mix" or "each"
+
+
+class Source(NamedTuple):
+    """Audio to be read. Going through `samples` raises `AudioError` if it cannot be."""
+
+    path: str | None
+    channel: int | None
+    samples: Iterable[np.ndarray]
+
+    @property
+    def name(self) -> str:
+        return self.path or "The audio"
 
 
 class SampleQueue:
@@ -44,7 +59,36 @@ class SampleQueue:
         return taken
 
 
-def find_recordings(path: Path) -> list[Path]:
+def channel_number(channel: Channel) -> int | None:
+    """None stands for the mean of all."""
+    if channel != "mix" and not str(channel).isdecimal():
+        raise UserError(f"--channel must be a number from 0, mix or each, not {channel!r}.")
+    return None if channel == "mix" else int(channel)
+
+
+def open_recordings(paths: Iterable[str | os.PathLike[str]], channel: Channel) -> Iterator[Source]:
+    """Each file, and the audio files in each folder."""
+    for path in paths:
+        try:
+            files = find_recordings(Path(path))
+        except (AudioError, OSError) as error:
+            yield Source(os.fspath(path), None, _failing(error))
+            continue
+        for file in files:
+            try:
+                numbers = range(audio.count_channels(file)) if channel == "each" else [channel_number(channel)]
+            except AudioError as error:
+                yield Source(str(file), None, _failing(error))
+            else:
+                yield from (Source(str(file), number, file_samples(file, number)) for number in numbers)
+
+
+def _failing(error: Exception) -> Iterator[np.ndarray]:
+    yield from ()
+    raise AudioError(str(error)) from error
+
+
+def find_recordings(path: Path, also_expected: Collection[str] = ()) -> list[Path]:
     """`path` itself, or if it is a folder the audio files at any depth in it, in order. Hidden files are left out."""
     if not path.is_dir():
         return [path]
@@ -55,39 +99,69 @@ def find_recordings(path: Path) -> list[Path]:
         for link in filter(Path.is_symlink, (Path(folder, name) for name in subfolders)):
             logger.warning("%s is a link to a folder, and is left out. Name it to have it read.", printable(str(link)))
         for file in (Path(folder, name) for name in names if not name.startswith(".")):
-            (found if file.suffix.lower() in AUDIO_SUFFIXES + _FFMPEG_SUFFIXES else others).append(file)
+            (found if file.suffix.lower() in AUDIO_SUFFIXES else others).append(file)
     if not found:
         raise AudioError(f"{path} holds no audio files. Their names must end in .wav, .flac, .mp3 or the like.")
-    if others:
+    if others := [file for file in others if file.suffix.lower() not in also_expected]:
         logger.info("%s: left out %d file(s) that are not audio, such as %s", path, len(others), min(others))
     return sorted(found)
 
 
-def file_samples(path: Path) -> Iterator[np.ndarray]:
-    """Blocks of mono samples at 16 kHz."""
-    if path.suffix.lower() in _FFMPEG_SUFFIXES and path.is_file():
-        yield from _ffmpeg_samples(path)
-        return
+def file_samples(path: Path, channel: int | None = None) -> Iterator[np.ndarray]:
+    """Blocks of mono samples at 16 kHz, of one channel or the mean of all."""
     seconds = 0.0
-    for block in audio.stream_audio(path):
-        seconds += len(block) / SAMPLE_RATE
-        yield block
-    if is_cut_short(path, seconds, _HARMLESS_LOSS):
-        logger.warning("%s is cut short: only its first %.2f s are there.", printable(str(path)), seconds)
+    try:
+        for block in audio.stream_audio(path, channel=channel):
+            seconds += len(block) / SAMPLE_RATE
+            yield block
+        if is_cut_short(path, seconds, _HARMLESS_LOSS):
+            logger.warning("%s is cut short: only its first %.2f s are there.", printable(str(path)), seconds)
+    except OSError as error:
+        raise AudioError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from error
 
 
-def array_samples(samples: np.ndarray | Tensor, sample_rate: int) -> Iterator[np.ndarray]:
+def array_samples(samples: np.ndarray | Tensor, sample_rate: int, channel: int | None = None) -> Iterator[np.ndarray]:
     """The same from an array (n,), (n, channels) or (channels, n) of floats in [-1, 1] or of int16."""
+    check_sample_rate(sample_rate)
+    mono = mono_samples(samples, channel)
+    blocks = (mono[start : start + _BLOCK_SAMPLES] for start in range(0, len(mono), _BLOCK_SAMPLES))
+    return audio.resample_blocks(blocks, Fraction(SAMPLE_RATE, int(sample_rate)))
+
+
+def check_sample_rate(sample_rate: int) -> None:
+    if not audio.MIN_SAMPLE_RATE <= sample_rate <= audio.MAX_SAMPLE_RATE:
+        raise AudioError(f"The sample rate must be in Hz, such as 16000, not {sample_rate}.")
+
+
+def mono_samples(samples: np.ndarray | Tensor, channel: int | None = None, channels_last: bool = False) -> np.ndarray:
+    """Floats (n,). Of two axes the shorter holds the channels, unless they are known to come last."""
     array = samples.detach().cpu().numpy() if isinstance(samples, Tensor) else np.asarray(samples)
     if array.ndim not in (1, 2) or not (array.dtype.kind == "f" or array.dtype == np.int16):
         raise AudioError(f"Audio must be floats or int16 with one or two axes, not {array.dtype} {array.shape}.")
-    if not audio.MIN_SAMPLE_RATE <= sample_rate <= audio.MAX_SAMPLE_RATE:
-        raise AudioError(f"The sample rate must be in Hz, such as 16000, not {sample_rate}.")
-    mono = array.astype(np.float32, copy=False) / (32768 if array.dtype == np.int16 else 1)
-    if mono.ndim == 2:
-        mono = mono.mean(axis=int(np.argmin(mono.shape))) if mono.size else mono.ravel()
-    blocks = (mono[start : start + _BLOCK_SAMPLES] for start in range(0, len(mono), _BLOCK_SAMPLES))
-    return audio.resample_blocks(blocks, Fraction(SAMPLE_RATE, int(sample_rate)))
+    floats = array.astype(np.float32, copy=False) / (32768 if array.dtype == np.int16 else 1)
+    if not floats.size:
+        return floats.ravel()
+    channels = (
+        floats[None] if floats.ndim == 1 else floats.T if channels_last or floats.shape[1] < len(floats) else floats
+    )
+    if channel is not None and channel >= len(channels):
+        raise AudioError(
+            f"The audio has {len(channels)} channel(s), so there is no channel {channel}. They count from 0."
+        )
+    return channels.mean(axis=0) if channel is None else channels[channel]
+
+
+def model_segments(
+    samples: Iterable[np.ndarray], name: str, config: SegmentConfig, front_end: FrontEnd
+) -> Iterator[tuple[Segment, Tensor | None]]:
+    """Each segment with the model's input, or None if it is silent. Pauses are always found in log-mel energies."""
+    queue = SampleQueue()
+    for segment in split_at_pauses(stream_features(queue.filled_from(samples), name), config):
+        own_samples = queue.take(len(segment.features))
+        if segment.silent:
+            yield segment, None
+        else:
+            yield segment, segment.features if isinstance(front_end, Fbank) else front_end(own_samples)
 
 
 def stream_features(blocks: Iterable[np.ndarray], name: str) -> Iterator[Tensor]:
@@ -106,20 +180,3 @@ def _finite(features: Tensor, name: str) -> Tensor:
     if not features.isfinite().all():
         raise AudioError(f"{name} has samples that are infinite or not a number. Export it again from its source.")
     return features
-
-
-def _ffmpeg_samples(path: Path) -> Iterator[np.ndarray]:
-    if (program := shutil.which("ffmpeg")) is None:
-        raise AudioError(f"{path} needs ffmpeg, which was not found. Install it, or convert the file to WAV or FLAC.")
-    # The white list keeps a playlist in disguise from opening anything but local files.
-    source = ["-protocol_whitelist", "file", "-i", f"file:{path.absolute()}"]
-    target = ["-vn", "-ac", "1", "-rematrix_maxval", "1", "-ar", str(SAMPLE_RATE), "-f", "f32le", "pipe:1"]
-    command = [program, "-nostdin", "-loglevel", "error", "-xerror", *source, *target]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process:
-        assert process.stdout is not None
-        while block := process.stdout.read(4 * _BLOCK_SAMPLES):
-            yield np.frombuffer(block, "<f4", len(block) // 4)
-        if process.wait():
-            log.seek(0)
-            reason = log.read(1000).decode(errors="replace").strip().partition("\n")[0]
-            raise AudioError(f"{path} cannot be read as audio ({reason}). Convert it to WAV or FLAC.")

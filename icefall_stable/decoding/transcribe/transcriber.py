@@ -3,35 +3,42 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from torch import Tensor
 
 from icefall_stable.checkpoint.averaging import CheckpointChoice
-from icefall_stable.checkpoint.trained import load_trained
+from icefall_stable.checkpoint.trained import TrainedModel, load_trained
 from icefall_stable.data.audio import SAMPLE_RATE, AudioError
 from icefall_stable.data.records import printable
+from icefall_stable.decoding.chunks import ChunkConfig
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.search.config import SearchConfig
-from icefall_stable.decoding.segments import FRAMES_PER_SECOND, Segment, SegmentConfig, split_at_pauses
+from icefall_stable.decoding.segments import FRAMES_PER_SECOND, Segment, SegmentConfig
 from icefall_stable.decoding.transcribe.recordings import (
-    SampleQueue,
+    MOST_CHANNELS,
+    Channel,
+    Source,
     array_samples,
+    channel_number,
     file_samples,
-    find_recordings,
-    stream_features,
+    model_segments,
+    open_recordings,
 )
-from icefall_stable.decoding.transcribe.transcript import Failure, Transcript, Word, timed_words
+from icefall_stable.decoding.transcribe.streams import Stream, accept_together
+from icefall_stable.decoding.transcribe.transcript import Failure, Passage, Transcript, passage_of
+from icefall_stable.decoding.transcribe.words import Word, timed_words
 from icefall_stable.errors import UserError
-from icefall_stable.features.fbank import Fbank
+from icefall_stable.model.encoder import choose_chunking
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
+Clip = PathLike | np.ndarray | Tensor
 
 # Segments wait until there is enough audio to batch those of like length together.
 _POOL_SECONDS = 300
@@ -43,7 +50,9 @@ class _Recording:
     """One whose segments are being read or decoded."""
 
     path: str | None
+    channel: int | None
     words: list[Word] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)
     frames: int = 0
     silent_frames: int = 0
     error: str | None = None
@@ -52,7 +61,7 @@ class _Recording:
         if self.error is not None:
             return Failure(self.path, self.error)
         seconds = self.frames / FRAMES_PER_SECOND, self.silent_frames / FRAMES_PER_SECOND
-        return Transcript(self.path, *seconds, tuple(self.words))
+        return Transcript(self.path, *seconds, tuple(self.words), tuple(self.passages), self.channel)
 
 
 class Transcriber:
@@ -69,37 +78,65 @@ class Transcriber:
         device: str = "auto",
         max_segment: float = SegmentConfig.max_segment,
         min_pause: float = SegmentConfig.min_pause,
+        chunk_size: int | None = None,
+        left_context_frames: int | None = None,
         **search: Any,
     ) -> None:
         search_config, self._segment_config = SearchConfig(**search), SegmentConfig(max_segment, min_pause)
-        if not isinstance(checkpoint, CheckpointChoice) and Path(checkpoint).is_dir():
-            checkpoint = CheckpointChoice(exp_dir=Path(checkpoint))
-        source = checkpoint if isinstance(checkpoint, CheckpointChoice) else Path(checkpoint)
-        trained = load_trained(source, None if bpe_model is None else Path(bpe_model), device)
+        trained = load_file_or_folder(checkpoint, bpe_model, device)
+        choose_chunking(trained.model.encoder, *astuple(ChunkConfig(chunk_size, left_context_frames)))
         self._recognizer = Recognizer(trained.model, search_config, trained.rnnt_type, _BATCH_SECONDS)
         self._tokenizer = trained.tokenizer
         self._frame_seconds = trained.model.encoder.subsampling_factor / self._recognizer.front_end.frames_per_second
 
-    def transcribe(self, audio: PathLike | np.ndarray | Tensor, sample_rate: int = SAMPLE_RATE) -> Transcript:
-        """One file, or an array of samples at `sample_rate`. Raises `UserError` if it cannot be transcribed."""
-        if isinstance(audio, str | os.PathLike):
-            (result,) = self._run([(_Recording(os.fspath(audio)), file_samples(Path(audio)))])
-        else:
-            (result,) = self._run([(_Recording(None), array_samples(audio, sample_rate))])
-        if isinstance(result, Failure):
-            raise UserError(result.error)
-        return result
+    @overload
+    def transcribe(self, audio: Clip, sample_rate: int = ..., channel: Channel = ...) -> Transcript: ...
 
-    def transcribe_files(self, paths: PathLike | Iterable[PathLike]) -> Iterator[Transcript | Failure]:
-        """A result for each file, and for each audio file in each folder, in order. A bad file stops nothing."""
-        return self._run(_open_all([paths] if isinstance(paths, str | os.PathLike) else paths))
+    @overload
+    def transcribe(self, audio: list[Any], sample_rate: int = ..., channel: Channel = ...) -> list[Transcript]: ...
 
-    def _run(self, sources: Iterable[tuple[_Recording, Iterable[np.ndarray]]]) -> Iterator[Transcript | Failure]:
+    def transcribe(self, audio: Any, sample_rate: int = SAMPLE_RATE, channel: Channel = "mix") -> Any:
+        """One file, or an array of samples at `sample_rate`. A list of them gives a list of transcripts.
+
+        `channel` is a number from 0, or "mix". Raises `UserError` if anything cannot be transcribed.
+        """
+        if channel == "each":
+            raise UserError('Only transcribe_files takes channel="each". Here, give a number from 0, or "mix".')
+        several, number = _is_list_of_clips(audio), channel_number(channel)
+        results = list(self._run(_open(clip, sample_rate, number) for clip in (audio if several else [audio])))
+        for result in results:
+            if isinstance(result, Failure):
+                raise UserError(result.error)
+        return results if several else results[0]
+
+    def transcribe_files(
+        self, paths: PathLike | Iterable[PathLike], channel: Channel = "mix"
+    ) -> Iterator[Transcript | Failure]:
+        """A result for each file, and for each audio file in each folder, in order. A bad file stops nothing.
+
+        With `channel="each"`, there is a result for each channel of each file.
+        """
+        if channel != "each":
+            channel_number(channel)
+        return self._run(open_recordings([paths] if isinstance(paths, str | os.PathLike) else paths, channel))
+
+    def stream(self) -> Stream:
+        """A stream that takes audio as it arrives. Raises `UserError` unless the model is causal."""
+        return Stream(self._recognizer, self._tokenizer, self._segment_config)
+
+    def accept(
+        self, streams: Sequence[Stream], pieces: Sequence[np.ndarray | Tensor], sample_rate: int = SAMPLE_RATE
+    ) -> None:
+        """Give each stream its next samples, and decode them in one batch. The pieces may differ in length."""
+        accept_together(streams, pieces, sample_rate)
+
+    def _run(self, sources: Iterable[Source]) -> Iterator[Transcript | Failure]:
         waiting: deque[_Recording] = deque()
         pool: list[tuple[_Recording, Segment, Tensor]] = []
         pooled_frames = 0
-        for recording, samples in sources:
-            for segment, model_input in self._segments(recording, samples):
+        for source in sources:
+            recording = _Recording(source.path, source.channel)
+            for segment, model_input in self._segments(recording, source):
                 pool.append((recording, segment, model_input))
                 pooled_frames += len(segment.features)
                 if pooled_frames > _POOL_SECONDS * FRAMES_PER_SECOND:
@@ -108,43 +145,54 @@ class Transcriber:
                     while waiting:
                         yield waiting.popleft().result()
                     if (seconds := recording.frames // FRAMES_PER_SECOND) >= _POOL_SECONDS:
-                        logger.info("%s: %d minutes done", printable(recording.path or "The audio"), seconds // 60)
+                        logger.info("%s: %d minutes done", printable(source.name), seconds // 60)
             waiting.append(recording)
         self._decode(pool)
         yield from (recording.result() for recording in waiting)
 
-    def _segments(self, recording: _Recording, samples: Iterable[np.ndarray]) -> Iterator[tuple[Segment, Tensor]]:
-        """Those that may hold speech, each with the model's input. Pauses are always found in log-mel energies."""
-        front_end, queue = self._recognizer.front_end, SampleQueue()
+    def _segments(self, recording: _Recording, source: Source) -> Iterator[tuple[Segment, Tensor]]:
+        """Those that may hold speech, each with the model's input."""
+        front_end = self._recognizer.front_end
         try:
-            features = stream_features(queue.filled_from(samples), recording.path or "The audio")
-            for segment in split_at_pauses(features, self._segment_config):
+            for segment, model_input in model_segments(source.samples, source.name, self._segment_config, front_end):
                 recording.frames += len(segment.features)
-                own_samples = queue.take(len(segment.features))
-                if segment.silent:
+                if model_input is None:
                     recording.silent_frames += len(segment.features)
                 else:
-                    yield segment, segment.features if isinstance(front_end, Fbank) else front_end(own_samples)
+                    yield segment, model_input
         except AudioError as error:
             recording.error = str(error)
-        except OSError as error:
-            recording.error = f"{recording.path} cannot be read ({error.strerror}). Check the path and its permissions."
 
     def _decode(self, pool: list[tuple[_Recording, Segment, Tensor]]) -> None:
         hypotheses = self._recognizer.recognize([model_input for *_, model_input in pool])
         for (recording, segment, _), hypothesis in zip(pool, hypotheses, strict=True):
-            start, end = segment.start / FRAMES_PER_SECOND, (segment.start + len(segment.features)) / FRAMES_PER_SECOND
+            start, end = segment.seconds
             if hypothesis is None:
                 recording.error = f"{recording.path or 'The audio'}, from {start:.2f} s: {NOT_FINITE}."
-            else:
-                recording.words += timed_words(hypothesis, self._tokenizer, start, end, self._frame_seconds)
+            elif words := list(timed_words(hypothesis, self._tokenizer, start, end, self._frame_seconds)):
+                recording.words += words
+                recording.passages.append(passage_of(words, start, end))
 
 
-def _open_all(paths: Iterable[PathLike]) -> Iterator[tuple[_Recording, Iterable[np.ndarray]]]:
-    for path in paths:
-        try:
-            files = find_recordings(Path(path))
-        except (AudioError, OSError) as error:
-            yield _Recording(os.fspath(path), error=str(error)), []
-        else:
-            yield from ((_Recording(str(file)), file_samples(file)) for file in files)
+def load_file_or_folder(
+    checkpoint: PathLike | CheckpointChoice, bpe_model: PathLike | None, device: str
+) -> TrainedModel:
+    if not isinstance(checkpoint, CheckpointChoice) and Path(checkpoint).is_dir():
+        checkpoint = CheckpointChoice(exp_dir=Path(checkpoint))
+    source = checkpoint if isinstance(checkpoint, CheckpointChoice) else Path(checkpoint)
+    return load_trained(source, None if bpe_model is None else Path(bpe_model), device)
+
+
+def _is_list_of_clips(audio: object) -> bool:
+    """A list may also hold one clip's samples, as numbers or with a few numbers for each moment."""
+    if not isinstance(audio, list | tuple):
+        return False
+    return not audio or any(
+        isinstance(item, str | os.PathLike) or np.prod(np.shape(item)) > MOST_CHANNELS for item in audio[:100]
+    )
+
+
+def _open(clip: Clip, sample_rate: int, channel: int | None) -> Source:
+    if isinstance(clip, str | os.PathLike):
+        return Source(os.fspath(clip), channel, file_samples(Path(clip), channel))
+    return Source(None, channel, array_samples(clip, sample_rate, channel))

@@ -1,0 +1,71 @@
+"""Decoding a causal model in chunks: the flags, and whole utterances run chunk by chunk."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from icefall_stable.decoding.recognizer import Recognizer
+from icefall_stable.errors import UserError
+from icefall_stable.model.encoder import Encoder, StreamingEncoder
+from icefall_stable.options import check_options, option
+
+
+@dataclass(frozen=True)
+class ChunkConfig:
+    """Causal models."""
+
+    chunk_size: int | None = option(
+        None,
+        "frames of 20 ms that the encoder takes at once; -1 is all (default: a middle size of its training)",
+        minimum=-1,
+        maximum=4096,
+    )
+    left_context_frames: int | None = option(
+        None, "earlier frames that it sees; -1 is all (default: likewise)", minimum=-1, maximum=65536
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+def streaming_encoder(encoder: Encoder) -> StreamingEncoder:
+    """`encoder` itself, or `UserError` if it cannot stream."""
+    if not (isinstance(encoder, StreamingEncoder) and encoder.can_stream):
+        raise UserError(
+            "This model is not causal, so it cannot stream. Decode whole recordings instead, or train a model with "
+            "--encoder zipformer --causal true."
+        )
+    encoder.initial_state(1)  # refuses sizes that suit only whole recordings
+    return encoder
+
+
+class StreamingRecognizer(Recognizer):
+    """Runs the encoder chunk by chunk, with each utterance of a batch as a stream, and up to `num_streams` at once."""
+
+    num_streams = 2000
+
+    def batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        for batch in super().batches(lengths):
+            yield from (batch[first : first + self.num_streams] for first in range(0, len(batch), self.num_streams))
+
+    @torch.no_grad()
+    def encode(self, utterances: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        encoder, device = streaming_encoder(self.model.encoder), next(self.model.parameters()).device
+        lengths = [self.num_frames(len(features)) for features in utterances]
+        chunk_output = round(encoder.chunk_shift / encoder.subsampling_factor)
+        num_chunks = math.ceil(max(lengths) / chunk_output)
+        width = (num_chunks - 1) * encoder.chunk_shift + encoder.chunk_frames
+        padded = torch.stack([self.front_end.with_tail(each, max(width - len(each), 0))[:width] for each in utterances])
+        encoder_out = torch.zeros(len(utterances), num_chunks * chunk_output, encoder.output_dim, device=device)
+        state = encoder.initial_state(len(utterances))
+        for number, chunk in enumerate(
+            padded.to(device).unfold(1, encoder.chunk_frames, encoder.chunk_shift).unbind(1)
+        ):
+            first = number * chunk_output
+            live = max(place for place, length in enumerate(lengths, start=1) if length > first)
+            output, state = encoder.step(chunk[:live].transpose(1, 2), [part[:live] for part in state])
+            encoder_out[:live, first : first + chunk_output] = output
+        return encoder_out, torch.tensor(lengths, device=device)

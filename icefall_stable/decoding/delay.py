@@ -1,0 +1,100 @@
+"""How late a model's words come, so that this can be weighed against its error rate."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+
+import kaldialign
+import numpy as np
+from torch import Tensor
+
+from icefall_stable.data.sources.text_files import read_text_lines
+from icefall_stable.data.text import normalize_text, split_words
+from icefall_stable.data.tokenizer import Tokenizer
+from icefall_stable.decoding.recognizer import Recognizer
+from icefall_stable.decoding.search.config import Hypothesis
+from icefall_stable.decoding.segments import end_of_speech
+from icefall_stable.decoding.transcribe.words import timed_words
+from icefall_stable.errors import UserError
+from icefall_stable.features.fbank import Fbank
+from icefall_stable.model.encoder import StreamingEncoder
+
+WordTimes = dict[str, list[tuple[float, str]]]  # by utterance: the start and text of each word
+
+_MEASURES = {
+    "last_word": "the last word is complete {} after the speech ends",
+    "emitted": "correct words are emitted {} after they start",
+    "shown": "with the wait for their chunk, they can be shown {} after they start",
+}
+_GAP = " "
+
+
+def read_ctm(path: Path) -> WordTimes:
+    times: WordTimes = defaultdict(list)
+    for number, line in enumerate(read_text_lines(path), start=1):
+        if (fields := line.split()) and not line.startswith(";;"):
+            try:
+                name, _, start, _, word, *_ = fields
+                if not 0 <= float(start) < math.inf:
+                    raise ValueError(start)
+            except ValueError:
+                raise UserError(f"{path}, line {number}, is not CTM: id, channel, start, duration and word.") from None
+            times[name].append((float(start), word))
+    return dict(times)
+
+
+class DelayMeter:
+    """Seconds of audio, without the time that computing takes. `word_times` are true ones, or a better model's."""
+
+    def __init__(self, recognizer: Recognizer, tokenizer: Tokenizer, language: str, word_times: WordTimes) -> None:
+        self._tokenizer, self._language, self._word_times = tokenizer, language, word_times
+        encoder, self._rate = recognizer.model.encoder, recognizer.front_end.frames_per_second
+        self._frame_seconds = encoder.subsampling_factor / self._rate
+        chunked = isinstance(encoder, StreamingEncoder) and encoder.can_stream and encoder.chunk_shift > 0
+        self._chunks = (encoder.chunk_shift, encoder.chunk_frames) if chunked else None
+        self._finds_speech = isinstance(recognizer.front_end, Fbank)
+        self._delays: dict[str, list[float]] = defaultdict(list)
+
+    def add(self, cut_id: str, features: Tensor, hypothesis: Hypothesis) -> None:
+        if self._chunks and self._finds_speech and hypothesis.tokens and (end := end_of_speech(features)):
+            self._delays["last_word"].append(self._shown(hypothesis.frames[-1] * self._frame_seconds) - end)
+        reference = [
+            (start, word)
+            for start, text in sorted(self._word_times.get(cut_id, []), key=lambda word: word[0])
+            for word in split_words(normalize_text(text, self._language))
+        ]
+        found = [
+            (word.start, text)
+            for word in timed_words(hypothesis, self._tokenizer, 0.0, math.inf, self._frame_seconds)
+            for text in split_words(word.text)
+        ]
+        true_starts, starts = (iter([start for start, _ in side]) for side in (reference, found))
+        for pair in kaldialign.align([word for _, word in reference], [word for _, word in found], _GAP):
+            true_start, start = (
+                0.0 if word == _GAP else next(side) for word, side in zip(pair, (true_starts, starts), strict=True)
+            )
+            if pair[0] == pair[1]:
+                self._delays["emitted"].append(start - true_start)
+                self._delays["shown"] += [self._shown(start) - true_start] if self._chunks else []
+
+    def summary(self) -> dict[str, dict[str, float]]:
+        """The mean, median, 90th percentile and count of each measure that could be taken."""
+        return {
+            name: {"mean": round(float(np.mean(delays)), 3), "count": len(delays)}
+            | {key: round(float(np.percentile(delays, rank)), 3) for key, rank in (("median", 50), ("p90", 90))}
+            for name, delays in self._delays.items()
+            if delays
+        }
+
+    def __str__(self) -> str:
+        summary, figures = self.summary(), "{median:.2f} s (median of {count}; 90% within {p90:.2f} s)"
+        parts = [text.format(figures.format(**summary[name])) for name, text in _MEASURES.items() if name in summary]
+        if self._word_times and "emitted" not in summary:
+            parts.append("--word-times has none of the correct words; its first column must hold the utterances' ids")
+        return "; ".join(parts)
+
+    def _shown(self, seconds: float) -> float:
+        """How much audio must have arrived before the frame at `seconds` can be decoded."""
+        assert self._chunks is not None
+        shift, width = self._chunks
+        return (round(seconds * self._rate) // shift * shift + width) / self._rate

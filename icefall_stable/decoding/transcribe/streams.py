@@ -1,0 +1,152 @@
+"""Transcribing audio as it arrives. A chunk takes the same time and memory however long the stream has run."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icefall_stable.constants import SAMPLE_RATE
+from icefall_stable.data.tokenizer import Tokenizer
+from icefall_stable.decoding.chunks import streaming_encoder
+from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
+from icefall_stable.decoding.search.config import Hypothesis
+from icefall_stable.decoding.segments import SegmentConfig
+from icefall_stable.decoding.transcribe.chunker import Chunker
+from icefall_stable.decoding.transcribe.recordings import MOST_CHANNELS, mono_samples
+from icefall_stable.decoding.transcribe.transcript import Transcript, passage_of
+from icefall_stable.decoding.transcribe.words import LAST_TOKEN_SECONDS, timed_words, word_edges
+from icefall_stable.errors import UserError
+
+_DOUBT_SECONDS = 5.0  # a beam search may change its mind about so much of the past
+
+
+class Stream:
+    """From `Transcriber.stream`. Its text comes in lines, which end at pauses."""
+
+    def __init__(self, recognizer: Recognizer, tokenizer: Tokenizer, config: SegmentConfig) -> None:
+        self._recognizer, self._tokenizer, self._config = recognizer, tokenizer, config
+        self._encoder = streaming_encoder(recognizer.model.encoder)
+        self._frame_seconds = self._encoder.subsampling_factor / recognizer.front_end.frames_per_second
+        self._chunker, self._state = Chunker(self._encoder), self._encoder.initial_state(1)
+        self._lines: list[Transcript] = []
+        self._earlier_frames = 0  # before the present search
+        self._search = recognizer.searcher.start()
+        self._settled = self._line = Hypothesis([], [], [])
+
+    def accept(self, samples: np.ndarray | Tensor, sample_rate: int = SAMPLE_RATE) -> None:
+        """Decode the next samples, any number of them: (n,) or (n, channels), floats in [-1, 1] or int16."""
+        accept_together([self], [samples], sample_rate)
+
+    @property
+    def partial(self) -> str:
+        """The present line. A beam search may still change its last words."""
+        return self._tokenizer.decode(self._line.tokens).rstrip("\ufffd")  # a character may lack its last bytes
+
+    @property
+    def settled(self) -> str:
+        """The words of the present line that can no longer change, nor move to the next line."""
+        return self._tokenizer.decode(self._settled.tokens[: self._last_word()])
+
+    @property
+    def text(self) -> str:
+        """All so far, without the lines that were taken."""
+        return " ".join([*(line.segments[0].text for line in self._lines), self.partial]).rstrip()
+
+    def take_lines(self) -> list[Transcript]:
+        """Return and forget the lines that have ended, so that an endless stream keeps nothing."""
+        lines, self._lines = self._lines, []
+        return lines
+
+    def finish(self) -> Transcript:
+        """Decode what is left, and return all the lines that were not taken as one transcript."""
+        if self._chunker.num_frames is None:
+            self._chunker.end()
+            _run([self])
+            self._end_line(len(self._line.tokens))
+        words = tuple(word for line in self._lines for word in line.words)
+        return Transcript(None, self.seconds, 0.0, words, tuple(line.segments[0] for line in self._lines))
+
+    @property
+    def seconds(self) -> float:
+        """Of audio so far."""
+        return round(float(self._chunker.seconds), 2)
+
+    def _frames_due(self) -> int:
+        """How many frames of the next chunk are to be searched; 0 if there is none yet."""
+        whole = round(self._encoder.chunk_shift / self._encoder.subsampling_factor) * self._chunker.has_chunk
+        if (total := self._chunker.num_frames) is None:
+            return whole
+        return max(min(whole, self._recognizer.num_frames(total) - self._earlier_frames - self._search.num_frames), 0)
+
+    def _read_search(self) -> None:
+        now = self._search.num_frames
+        self._settled = _joined(self._settled, self._search.settle(now - round(_DOUBT_SECONDS / self._frame_seconds)))
+        if (rest := self._search.best()) is None:
+            raise UserError(f"The stream, at {(self._earlier_frames + now) * self._frame_seconds:.2f} s: {NOT_FINITE}.")
+        self._line = line = _joined(self._settled, rest)
+        if not line.tokens:
+            return
+        if (now - line.frames[-1]) * self._frame_seconds >= LAST_TOKEN_SECONDS + self._config.min_pause:
+            self._end_line(len(line.tokens))
+            self._earlier_frames, self._search = self._earlier_frames + now, self._recognizer.searcher.start()
+        elif (now - line.frames[0]) * self._frame_seconds > self._config.max_segment:
+            self._end_line(self._last_word())
+
+    def _last_word(self) -> int:
+        """Where among the settled tokens the last word begins. It may still grow."""
+        return max(word_edges(self._settled.tokens, self._tokenizer), default=0)
+
+    def _end_line(self, num_tokens: int) -> None:
+        line = self._line.part(0, num_tokens)
+        self._settled, self._line = self._settled.part(num_tokens), self._line.part(num_tokens)
+        start = self._earlier_frames * self._frame_seconds
+        end = start + (self._line.frames or [self._search.num_frames])[0] * self._frame_seconds
+        if self._chunker.num_frames is not None:
+            start, end = min(start, self.seconds), min(end, self.seconds)
+        if words := tuple(timed_words(line, self._tokenizer, start, end, self._frame_seconds)):
+            passage = passage_of(words, words[0].start, words[-1].end)
+            self._lines.append(Transcript(None, round(end, 2), 0.0, words, (passage,)))
+
+
+def accept_together(streams: Sequence[Stream], pieces: Sequence[np.ndarray | Tensor], sample_rate: int) -> None:
+    """`Stream.accept` for each, in one batch. If a piece is refused, no stream takes its own."""
+    if len(set(streams)) != len(pieces) or len(streams) != len(pieces) or len({s._recognizer for s in streams}) > 1:
+        raise UserError("Give one piece of audio for each stream, and each stream of one Transcriber only once.")
+    if any(stream._chunker.num_frames is not None for stream in streams):
+        raise UserError("A stream that has finished takes no more audio. Start a new one.")
+    monos = [_mono(piece) for piece in pieces]
+    for stream, samples in zip(streams, monos, strict=True):
+        stream._chunker.check(samples, sample_rate)
+    for stream, samples in zip(streams, monos, strict=True):
+        stream._chunker.add(samples, sample_rate)
+    _run(streams)
+
+
+@torch.no_grad()
+def _run(streams: Sequence[Stream]) -> None:
+    """The streams that have a chunk go through the encoder and the search as one batch, until none has."""
+    while streams := [stream for stream in streams if stream._frames_due()]:
+        recognizer, lengths = streams[0]._recognizer, torch.tensor([stream._frames_due() for stream in streams])
+        chunks = torch.stack([stream._chunker.take() for stream in streams])
+        state = [torch.cat(parts) for parts in zip(*(stream._state for stream in streams), strict=True)]
+        encoder_out, state = streams[0]._encoder.step(chunks.to(next(recognizer.model.parameters()).device), state)
+        recognizer.searcher.advance([stream._search for stream in streams], encoder_out, lengths)
+        for stream, *own in zip(streams, *(part.split(1) for part in state), strict=True):
+            stream._state = own
+        for stream in streams:
+            stream._read_search()
+
+
+def _mono(piece: np.ndarray | Tensor) -> np.ndarray:
+    """A piece may be shorter than it has channels, so their axis cannot be told by its length."""
+    shape = np.shape(piece)
+    if len(shape) == 2 and shape[1] > MOST_CHANNELS:
+        if shape[0] > 1:
+            raise UserError(f"A stream takes samples as (n,) or (n, channels), not {tuple(shape)}. Transpose them.")
+        return mono_samples(piece)
+    return mono_samples(piece, channels_last=True)
+
+
+def _joined(first: Hypothesis, second: Hypothesis) -> Hypothesis:
+    return Hypothesis(first.tokens + second.tokens, first.frames + second.frames, first.log_probs + second.log_probs)

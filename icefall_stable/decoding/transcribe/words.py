@@ -1,0 +1,91 @@
+"""From tokens and their frames to words and their times."""
+
+import bisect
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from icefall_stable.data.text import split_words
+from icefall_stable.data.tokenizer import Tokenizer
+from icefall_stable.decoding.search.config import Hypothesis
+
+# A transducer says when a token is emitted, not how long it lasts. A word ends this long after its last one at most.
+LAST_TOKEN_SECONDS = 0.3
+_WORD_START = "▁"
+
+
+@dataclass(frozen=True)
+class Word:
+    """Times are seconds into the recording. `confidence` is the product of its tokens' probabilities.
+
+    In a script without spaces it is a character, or the few that share a token, and is `attached` to the one before.
+    """
+
+    text: str
+    start: float
+    end: float
+    confidence: float
+    attached: bool = False
+
+
+def text_of(words: Iterable[Word]) -> str:
+    return "".join(word.text if word.attached else f" {word.text}" for word in words).lstrip(" ")
+
+
+def spaced_words(text: str) -> list[tuple[str, bool]]:
+    """Each word, and whether it follows the one before without a space."""
+    return [(word, place > 0) for run in text.split() for place, word in enumerate(split_words(run))]
+
+
+def first_tokens(words: Sequence[str], tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """Where among `tokens`, which spell `words`, each word begins. Two words may begin in the same token."""
+    if len(words) == 1:
+        return [0]
+    sizes = [1 if tokenizer.is_byte(token) else _size(tokenizer.decode([token])) for token in tokens]
+    starts = list(accumulate(sizes[:-1], initial=0))
+    # A lone word start has no size, and belongs to the word after it.
+    offsets = accumulate(map(_size, words[:-1]), initial=0)
+    return [bisect.bisect_left(starts, starts[bisect.bisect_right(starts, offset) - 1]) for offset in offsets]
+
+
+def word_edges(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """Where among `tokens` a word begins."""
+    return list(_words_by_token(tokens, tokenizer))
+
+
+def timed_words(
+    hypothesis: Hypothesis, tokenizer: Tokenizer, start: float, end: float, frame_seconds: float
+) -> Iterator[Word]:
+    """The words of a segment that spans `start` to `end` seconds, with an encoder frame every `frame_seconds`."""
+    words = _words_by_token(hypothesis.tokens, tokenizer)
+    return (word for word in place_words(words, hypothesis, start, end, frame_seconds) if word.text)
+
+
+def _words_by_token(tokens: Sequence[int], tokenizer: Tokenizer) -> dict[int, tuple[str, bool]]:
+    edges = [index for index, token in enumerate(tokens) if not index or tokenizer.piece(token)[0] == _WORD_START]
+    words: dict[int, tuple[str, bool]] = {}
+    for first, stop in zip(edges, [*edges[1:], len(tokens)], strict=False):
+        # The unknown token brings spaces of its own, and a lone word start has no text.
+        spelled = spaced_words(tokenizer.decode(tokens[first:stop])) or [("", False)]
+        places = first_tokens([text for text, _ in spelled], tokens[first:stop], tokenizer)
+        for place, (text, attached) in zip(places, spelled, strict=True):
+            before, attached = words.get(first + place, ("", attached))
+            words[first + place] = before + text, attached
+    return words
+
+
+def place_words(
+    words: dict[int, tuple[str, bool]], hypothesis: Hypothesis, start: float, end: float, frame_seconds: float
+) -> Iterator[Word]:
+    """`words` gives each one's text and whether it is attached, by the index of its first token."""
+    latest = max(start, end - frame_seconds)  # tokens emitted in the tail padding belong to the last frame
+    times = [*(min(start + frame * frame_seconds, latest) for frame in hypothesis.frames), end]
+    for (first, (text, attached)), stop in zip(words.items(), [*list(words)[1:], len(times) - 1], strict=False):
+        word_end = min(times[stop - 1] + LAST_TOKEN_SECONDS, times[stop])
+        confidence = math.exp(sum(hypothesis.log_probs[first:stop]))
+        yield Word(text, round(times[first], 2), round(word_end, 2), round(confidence, 4), attached)
+
+
+def _size(text: str) -> int:
+    return len("".join(text.split()).encode())

@@ -1,0 +1,202 @@
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from icefall_stable import Transcriber
+from icefall_stable.checkpoint.contents import model_contents, write_checkpoint
+from icefall_stable.cli.main import main
+from icefall_stable.decoding.chunks import StreamingRecognizer
+from icefall_stable.decoding.delay import DelayMeter, read_ctm
+from icefall_stable.decoding.recognizer import Recognizer
+from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
+from icefall_stable.decoding.transcribe.chunker import Chunker
+from icefall_stable.errors import UserError
+from icefall_stable.features.fbank import compute_fbank
+from icefall_stable.model.transducer import Transducer
+from icefall_stable.model.zipformer.family import ZipformerConfig
+from tests.data.corpus import tone_audio, word_tokenizer, write_audio
+from tests.decoding.conftest import train_on_tones
+from tests.decoding.helpers import some_text
+from tests.model.toy_family import Spectrum
+from tests.model.zipformer.helpers import make_model
+
+LINES = ["ONE FIVE THREE", "SIX TWO", "FOUR ONE TWO FIVE"]
+
+
+def causal_model(vocab_size):
+    torch.manual_seed(0)
+    sizes = {"encoder_dim": "32", "encoder_unmasked_dim": "32", "feedforward_dim": "32", "embed_channels": 8}
+    sizes |= {"downsampling_factor": "1", "num_encoder_layers": "1", "num_heads": "1", "cnn_module_kernel": "3"}
+    sizes |= {"decoder_dim": 32, "joiner_dim": 32, "chunk_size": "8", "left_context_frames": "16", "context_size": 1}
+    return Transducer(ZipformerConfig(vocab_size=vocab_size, causal=True, ctc_head=True, **sizes)).eval()
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("causal") / "epoch-1.pt"
+    write_checkpoint(path, model_contents(train_on_tones(causal_model), word_tokenizer().to_bytes(), "en"))
+    return path
+
+
+@pytest.fixture(scope="module")
+def transcriber(checkpoint):
+    return Transcriber(checkpoint)
+
+
+@pytest.fixture
+def run(checkpoint, capsys, monkeypatch):
+    def run(*arguments, given=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(given)))
+        status = main(["transcribe", "--checkpoint", str(checkpoint), *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def talk(rate=16000):
+    quiet = np.random.default_rng(0).normal(0, 1e-3, rate)
+    return np.concatenate([part for text in LINES for part in (quiet, tone_audio(text, rate))][1:])
+
+
+def streamed(transcriber, pieces, rate=16000):
+    stream = transcriber.stream()
+    for piece in pieces:
+        stream.accept(piece, rate)
+    return stream.finish()
+
+
+@pytest.mark.parametrize(("rate", "method"), [(16000, "greedy_search"), (44100, "modified_beam_search")])
+def test_how_the_audio_is_cut_changes_nothing(checkpoint, rate, method):
+    transcriber, samples = Transcriber(checkpoint, decoding_method=method), talk(rate)
+    whole = streamed(transcriber, [samples], rate)
+    assert [set(line.text.split()) for line in whole.segments] == [set(line.split()) for line in LINES]
+    assert whole.duration == pytest.approx(len(samples) / rate, abs=0.01)
+    cuts = np.sort([0, 0, 1, 2, *np.random.default_rng(0).integers(len(samples), size=60)])
+    assert streamed(transcriber, np.split(np.stack([samples] * 2, axis=1), cuts), rate) == whole
+
+
+@pytest.mark.parametrize("length", [0, 70, 4000, 16001])
+@pytest.mark.parametrize("front_end", [None, Spectrum()])
+def test_chunks_hold_the_features_of_the_whole(length, front_end):
+    encoder = causal_model(9).encoder
+    encoder.front_end = front_end or encoder.front_end
+    samples, chunker = np.random.default_rng(0).normal(0, 0.1, length).astype(np.float32), Chunker(encoder)
+    whole, chunks = encoder.front_end(samples), []
+    for piece in np.array_split(samples, 7):
+        chunker.add(piece, 16000)
+        while chunker.has_chunk:
+            chunks.append(chunker.take())
+    chunker.end()
+    assert chunker.num_frames == len(whole)
+    while len(chunks) * encoder.chunk_shift < len(whole):
+        chunks.append(chunker.take())
+    for number, chunk in enumerate(chunks):
+        expected = whole[number * encoder.chunk_shift :][: encoder.chunk_frames]
+        torch.testing.assert_close(chunk[: len(expected)], expected, atol=1e-4, rtol=0)
+
+
+def test_text_comes_as_the_audio_does(transcriber):
+    stream, texts = transcriber.stream(), []
+    for piece in np.split(tone_audio(LINES[0]), 13):
+        stream.accept(piece)
+        texts.append(stream.text)
+    assert list(dict.fromkeys(texts)) == ["", "ONE", "ONE FIVE", LINES[0]]
+    assert stream.take_lines() == []
+    stream.accept(np.random.default_rng(0).normal(0, 1e-3, 24000))
+    assert [line.text for line in stream.take_lines()] == [LINES[0]]
+    assert stream.finish().text == stream.text == ""
+    with pytest.raises(UserError, match="has finished"):
+        stream.accept(np.zeros(10))
+
+
+def test_speech_without_pauses_keeps_lines_and_state_small(checkpoint):
+    text, stream = some_text(np.random.default_rng(0), 30), Transcriber(checkpoint, max_segment=2).stream()
+    sizes = [part.shape for part in stream._state]
+    stream.accept(tone_audio(text))
+    assert [part.shape for part in stream._state] == sizes and len(stream._chunker._held) < 8000
+    result = stream.finish()
+    assert result.text == text and all(line.end - line.start < 2.4 for line in result.segments)
+    assert [word.start for word in result.words] == pytest.approx(0.1 + 0.4 * np.arange(30), abs=0.15)
+
+
+def test_streams_in_a_batch_give_what_they_give_alone(transcriber):
+    clips = [talk(), tone_audio("TWO"), tone_audio("SIX ONE FOUR"), np.zeros(0)]
+    streams = [transcriber.stream() for _ in clips]
+    for pieces in zip(*(np.array_split(clip, 5) for clip in clips), strict=True):
+        transcriber.accept(streams, pieces)
+    assert [stream.finish().text for stream in streams] == [" ".join(LINES), "TWO", "SIX ONE FOUR", ""]
+
+
+def test_samples_that_are_refused_do_no_harm(transcriber):
+    first, second = np.array_split(tone_audio(LINES[0]), 2)
+    stream, other = transcriber.stream(), transcriber.stream()
+    stream.accept(first)
+    for call, message in [
+        (lambda: transcriber.accept([stream, other], [second, np.full(9, np.nan)]), "not a number"),
+        (lambda: transcriber.accept([stream, stream], [second, second]), "only once"),
+        (lambda: stream.accept(second, 8000), "began at 16000 Hz"),
+        (lambda: stream.accept(np.stack([second, second])), "Transpose"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            call()
+    stream.accept(second)
+    assert stream.finish().text == LINES[0]
+
+
+def test_files_and_standard_input(run, tmp_path):
+    soundfile.write(path := tmp_path / "talk.flac", talk(), 16000)
+    expected, pcm = "".join(f"{line}\n" for line in LINES), (talk(22050) * 32767).astype("<i2").tobytes()
+    assert run("--stream", path)[:2] == (0, expected)
+    assert run("--stream", "--sample-rate", 22050, "-", given=pcm + b"\0")[:2] == (0, expected)
+    events = [json.loads(line) for line in run("--stream", "--json", path)[1].splitlines()]
+    assert [event["text"] for event in events if event["final"]] == LINES and events[0]["text"] == "ONE"
+    assert run("--stream", "--srt", "--chunk-size", 16, path)[1].count("-->") == 3
+    status, out, err = run("--stream", tmp_path / "missing.wav", write_audio(tmp_path / "a.wav", "SIX TWO"))
+    assert status == 1 and out.endswith("a.wav\tSIX TWO\n") and "missing.wav does not exist" in err
+    assert "not bare samples" in run("--stream", "-", given=path.read_bytes())[2]
+    assert run("-")[0] == run("--stream", "--sample-rate", 8000, path)[0] == 2
+    assert run("--stream", "--chunk-size", -1, path)[0] == 2
+
+
+def test_a_terminal_has_its_line_rewritten(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = run("--stream", write_audio(tmp_path / "a.wav", LINES[0]))[1].split("\r\x1b[K")
+    assert "ONE FIVE" in shown and shown[-2:] == [f"{LINES[0]}\n", ""]
+
+
+@pytest.mark.parametrize("flags", [["--stream"], ["--chunk-size", "16"]])
+def test_a_model_that_is_not_causal_is_refused(tone_checkpoint, tmp_path, capsys, flags):
+    assert main(["transcribe", "--checkpoint", str(tone_checkpoint), *flags, str(write_audio(tmp_path / "a.wav"))]) == 2
+    assert "--causal true" in capsys.readouterr().err
+
+
+def test_utterances_run_in_chunks_as_they_do_whole():
+    model = make_model(causal=True)
+    model.encoder.set_chunking(16, 32)
+    utterances = [torch.randn(frames, 80) * 3 - 6 for frames in (50, 205, 141)]
+    (whole, lengths), (chunked, own_lengths) = (
+        kind(model, SearchConfig()).encode(utterances) for kind in (Recognizer, StreamingRecognizer)
+    )
+    assert torch.equal(lengths, own_lengths)
+    for row, features in enumerate(utterances):
+        inside = (len(features) - 13) // 32 * 8  # the frames of the chunks that end before the utterance does
+        torch.testing.assert_close(chunked[row, :inside], whole[row, :inside], atol=1e-4, rtol=0)
+
+
+def test_the_delay_of_words(tmp_path):
+    (ctm := tmp_path / "true.ctm").write_text(";; true\na 1 0.1 0.3 one\na 1 0.5 0.3 Two,\na 1 0.9 0.3 3\n")
+    tokenizer = word_tokenizer()
+    meter = DelayMeter(Recognizer(causal_model(9), SearchConfig()), tokenizer, "en", read_ctm(ctm))
+    found = Hypothesis(tokenizer.encode("ONE SIX THREE"), [5, 15, 30], [0.0] * 3)
+    meter.add("a", compute_fbank(tone_audio("ONE TWO THREE")), found)
+    # Frames 5 and 30 are at 0.2 and 1.2 s. Chunks of 0.16 s read 0.29 s, so theirs have come at 0.45 and 1.41 s.
+    means = {name: figures["mean"] for name, figures in meter.summary().items()}
+    assert means == {"emitted": 0.2, "shown": 0.43, "last_word": pytest.approx(0.21, abs=0.04)}
+    ctm.write_text("a 1 soon 0.3 one\n")
+    with pytest.raises(UserError, match="line 1"):
+        read_ctm(ctm)
