@@ -1,0 +1,1 @@
+"""Matching transcripts to audio: cutting long recordings into utterances, and finding wrong labels."""

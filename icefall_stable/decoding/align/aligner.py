@@ -1,0 +1,148 @@
+"""A long recording and its transcript to utterances, in time and memory that grow only with their lengths."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from pathlib import Path
+
+import numpy as np
+
+from icefall_stable.checkpoint.averaging import CheckpointChoice
+from icefall_stable.console import track
+from icefall_stable.data.records import printable
+from icefall_stable.data.text import check_language
+from icefall_stable.decoding.align.alignment import Alignment, Layout
+from icefall_stable.decoding.align.anchors import Anchors
+from icefall_stable.decoding.align.hearing import HeardSegment, Hearing
+from icefall_stable.decoding.align.lattice import Listener
+from icefall_stable.decoding.align.script import Script, read_transcript, spell
+from icefall_stable.decoding.align.viterbi import Run, Viterbi
+from icefall_stable.decoding.scorers.spelling import Speller
+from icefall_stable.decoding.segments import SegmentConfig
+from icefall_stable.decoding.transcribe.recordings import Source, file_samples
+from icefall_stable.decoding.transcribe.transcriber import load_file_or_folder
+from icefall_stable.decoding.transcribe.transcript import Transcript
+from icefall_stable.errors import UserError
+from icefall_stable.options import check_options, option
+
+logger = logging.getLogger(__name__)
+
+_MARGIN_WORDS = 6  # searched on each side of where a segment is expected
+_MOST_UNKNOWN = 0.3  # of the transcript's words
+_LEAST_FOUND = 0.25  # of the transcript or of the speech, whichever is less; chance finds some words in any text
+
+
+@dataclass(frozen=True)
+class CutConfig(SegmentConfig):
+    """Cuts."""
+
+    max_segment: float = option(15.0, "the longest utterance, in seconds", minimum=1, maximum=120)
+    min_pause: float = option(0.3, "a pause of this many seconds may end an utterance", minimum=0.05, maximum=10)
+
+
+@dataclass(frozen=True)
+class AlignConfig:
+    """Alignment."""
+
+    language: str | None = option(None, "how to read the text's numbers and signs (default: the model's language)")
+    encoding: str | None = option(None, "of the transcripts, such as gb2312 (default: detect it)")
+    min_segment: float = option(2.0, "an utterance of fewer seconds joins its neighbour", minimum=0, maximum=120)
+    segments: CutConfig = field(default_factory=CutConfig)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        check_language(self.language or "none")
+
+
+class Aligner:
+    """Aligns with a checkpoint file, or with the average that `decode` would take from an experiment folder."""
+
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str] | CheckpointChoice,
+        config: AlignConfig | None = None,
+        *,
+        bpe_model: str | os.PathLike[str] | None = None,
+        device: str = "auto",
+    ) -> None:
+        self._config = config or AlignConfig()
+        trained = load_file_or_folder(checkpoint, bpe_model, device)
+        self._listener, self._tokenizer = Listener(trained), trained.tokenizer
+        self._speller = Speller(trained.tokenizer, self._config.language or trained.language)
+
+    def align(
+        self, audio: str | os.PathLike[str], text: str | os.PathLike[str], channel: int | None = None
+    ) -> Alignment:
+        """`text` is a file of plain text, SubRip or WebVTT. Raises `UserError` if the two cannot be aligned."""
+        script = self._read(Path(text))
+        source = Source(os.fspath(audio), channel, file_samples(Path(audio), channel))
+        with tempfile.TemporaryFile() as scratch:
+            hearing = Hearing(source, self._listener, self._config.segments, scratch)
+            runs = self._search(script, hearing)
+        heard = sum(len(segment.hypothesis.tokens) for segment in hearing.segments)
+        if sum(len(run.emitted.tokens) for run in runs) <= _LEAST_FOUND * min(len(script.tokens), heard):
+            raise UserError(
+                f"Hardly any of {text} was found in {audio}. Check that they belong together, and with `transcribe` "
+                "that the model understands this speech."
+            )
+        layout = Layout(script, self._tokenizer, self._listener.frame_seconds)
+        layout.add(hearing.segments, runs)
+        words = tuple(word for piece in layout.pieces for word in piece.words)
+        utterances = tuple(layout.utterances(self._config.min_segment, self._config.segments.max_segment))
+        transcript = Transcript(source.path, hearing.duration, hearing.silence, words, utterances, channel)
+        places = {place for run in runs for place in range(run.position, run.stop)}
+        found = tuple(place in places for place in script.words)
+        return Alignment(transcript, tuple(layout.left_out(hearing.duration)), found)
+
+    def _read(self, path: Path) -> Script:
+        script = spell(read_transcript(path, self._config.encoding), self._speller)
+        if not script.tokens:
+            raise UserError(f"{path} holds no words. Give the recording's transcript.")
+        unknown = list(_unknown_words(script, self._tokenizer.unk_id))
+        if unknown:
+            problem = printable(
+                f"{path}: the model cannot spell {len(unknown)} of {len(script.words)} words, such as {unknown[0]}"
+            )
+            if len(unknown) > _MOST_UNKNOWN * len(script.words):
+                raise UserError(f"{problem}. Give a model of this language, or check --language and --encoding.")
+            logger.warning("%s. They are placed by their neighbours; --language spells numbers out.", problem)
+        return script
+
+    def _search(self, script: Script, hearing: Hearing) -> list[Run]:
+        """Each segment is searched for where the anchors put it, and where the best path has come to."""
+        heard = [segment.hypothesis.tokens for segment in hearing.segments]
+        anchors, viterbi = Anchors(list(chain.from_iterable(heard)), script.tokens), Viterbi(script, self._listener)
+        firsts = list(accumulate(map(len, heard), initial=0))
+        margin = round(_MARGIN_WORDS * len(script.tokens) / len(script.words))
+        # A weak model hears fewer tokens than were spoken. A transcript may also cover more than this recording.
+        rate = min(len(script.tokens), 3 * firsts[-1]) / max(hearing.duration - hearing.silence, 1)
+        for number, segment in enumerate(track(hearing.segments, "Aligning", len(heard))):
+            expected = max(len(heard[number]), rate * (segment.end - segment.start))
+            ranges = anchors.ranges(firsts[number], firsts[number + 1])
+            ranges.append((viterbi.position, viterbi.position + round(1.3 * expected) + margin))
+            last = len(script.tokens)
+            positions = {
+                place
+                for low, high in set(ranges)
+                for place in range(max(low - margin, 0), min(high + margin, last) + 1)
+            }
+            recalled = hearing.recall(segment)
+            at_pause = _at_pause(segment, len(recalled.frames), self._listener.frame_seconds)
+            viterbi.advance(number, recalled, sorted(positions), at_pause)
+        return viterbi.runs()
+
+
+def _at_pause(segment: HeardSegment, num_frames: int, frame_seconds: float) -> np.ndarray:
+    """(T + 1,), true where no heard token lies between the moment and a pause, or an end of the segment."""
+    middles = [((start + end) / 2 - segment.start) / frame_seconds for start, end in segment.pauses]
+    tokens_before = np.searchsorted(segment.hypothesis.frames, np.arange(num_frames + 1))
+    return np.isin(tokens_before, np.searchsorted(segment.hypothesis.frames, [0, *middles, num_frames]))
+
+
+def _unknown_words(script: Script, unknown: int) -> Iterator[str]:
+    for (first, word), stop in zip(script.words.items(), [*list(script.words)[1:], None], strict=True):
+        if unknown in script.tokens[first:stop]:
+            yield word.text

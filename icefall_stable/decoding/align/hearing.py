@@ -1,0 +1,75 @@
+"""The first pass over a recording: its segments as the model hears them, with the encoder's output kept on disk."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icefall_stable.data.records import printable
+from icefall_stable.decoding.align.lattice import Heard, Listener
+from icefall_stable.decoding.recognizer import NOT_FINITE
+from icefall_stable.decoding.search.config import Hypothesis
+from icefall_stable.decoding.segments import FRAMES_PER_SECOND, Segment, SegmentConfig, find_pauses
+from icefall_stable.decoding.transcribe.recordings import Source, model_segments
+from icefall_stable.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_POOL_SECONDS = 300
+_SHORTEST_PAUSE = 0.1  # seconds; the closure of a stop consonant is shorter
+
+
+@dataclass(frozen=True)
+class HeardSegment:
+    """Times are seconds into the recording."""
+
+    start: float
+    end: float
+    pauses: list[tuple[float, float]]
+    hypothesis: Hypothesis
+    offset: int  # in the scratch file
+
+
+class Hearing:
+    """Raises `UserError` if the audio cannot be read or decoded."""
+
+    def __init__(self, source: Source, listener: Listener, config: SegmentConfig, scratch: IO[bytes]) -> None:
+        self._source, self._listener, self._scratch = source, listener, scratch
+        self._device = next(listener.recognizer.model.parameters()).device
+        self.segments: list[HeardSegment] = []
+        self.duration = self.silence = 0.0
+        pool: list[tuple[Segment, Tensor]] = []
+        for segment, model_input in model_segments(source.samples, source.name, config, listener.recognizer.front_end):
+            start, self.duration = segment.seconds
+            if model_input is None:
+                self.silence = round(self.silence + self.duration - start, 2)
+                continue
+            pool.append((segment, model_input))
+            if self.duration - pool[0][0].seconds[0] > _POOL_SECONDS:
+                self.segments += sorted(self._hear(pool), key=lambda heard: heard.start)
+                logger.info("%s: %d minutes heard", printable(source.name), self.duration // 60)
+                pool = []
+        self.segments += sorted(self._hear(pool), key=lambda heard: heard.start)
+
+    def recall(self, segment: HeardSegment) -> Heard:
+        self._scratch.seek(segment.offset)
+        frames, scores = np.load(self._scratch), np.load(self._scratch)
+        return Heard(torch.from_numpy(frames).to(self._device), segment.hypothesis, scores)
+
+    def _hear(self, pool: list[tuple[Segment, Tensor]]) -> Iterator[HeardSegment]:
+        for index, heard in self._listener.hear([model_input for _, model_input in pool]):
+            segment = pool[index][0]
+            start, end = segment.seconds
+            if heard is None:
+                raise UserError(f"{self._source.name}, from {start:.2f} s: {NOT_FINITE}.")
+            pauses = [
+                (start + first / FRAMES_PER_SECOND, start + stop / FRAMES_PER_SECOND)
+                for first, stop in find_pauses(segment.features, _SHORTEST_PAUSE)
+            ]
+            yield HeardSegment(start, end, pauses, heard.hypothesis, self._scratch.tell())
+            np.save(self._scratch, heard.frames.cpu().numpy())
+            np.save(self._scratch, heard.scores)

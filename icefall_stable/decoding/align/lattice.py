@@ -1,0 +1,77 @@
+"""The arcs of the transducer's lattice for a given text, from the full joiner. Every family has one."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icefall_stable.checkpoint.trained import TrainedModel
+from icefall_stable.constants import BLANK
+from icefall_stable.decoding.recognizer import Recognizer
+from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
+
+_BATCH_SECONDS = 40
+_MOST_VALUES = 1 << 21  # in the joiner at once
+
+
+class Heard(NamedTuple):
+    """What the model makes of some audio by itself."""
+
+    frames: Tensor  # (T, J), the encoder's output as the joiner takes it
+    hypothesis: Hypothesis
+    scores: np.ndarray  # (T,), the log-probability that the hypothesis's path gains in each frame
+
+
+class Listener:
+    """A model's view of audio, with and without a text. A context is the tokens before, and may be empty."""
+
+    def __init__(self, trained: TrainedModel) -> None:
+        self._model = trained.model
+        self.recognizer = Recognizer(
+            trained.model, SearchConfig("modified_beam_search"), trained.rnnt_type, _BATCH_SECONDS
+        )
+        self.context_size = trained.model.config.context_size
+        self.token_frames = int(trained.rnnt_type == "modified")  # frames that a token uses up
+        self.frame_seconds = trained.model.encoder.subsampling_factor / self.recognizer.front_end.frames_per_second
+
+    @torch.no_grad()
+    def hear(self, utterances: Sequence[Tensor]) -> Iterator[tuple[int, Heard | None]]:
+        """By index, in any order. None means scores that are not finite. Those too short to encode are left out."""
+        for indices in self.recognizer.batches([len(features) for features in utterances]):
+            encoder_out, lengths = self.recognizer.encode([utterances[index] for index in indices])
+            hypotheses = self.recognizer.searcher(encoder_out, lengths)
+            for index, own, length, hypothesis in zip(indices, encoder_out, lengths, hypotheses, strict=True):
+                frames = self._model.joiner.encoder_proj(own[:length])
+                yield index, hypothesis and Heard(frames, hypothesis, self._path_scores(frames, hypothesis))
+
+    @torch.no_grad()
+    def arcs(self, frames: Tensor, contexts: Sequence[Sequence[int]], symbols: np.ndarray) -> np.ndarray:
+        """Log-probabilities (K, R, T) in each of T frames, of the K `symbols` (R, K) after each of R contexts."""
+        decoder_out = self._decode(contexts, frames.device)
+        wanted = torch.from_numpy(symbols).to(frames.device)[:, None].expand(-1, len(frames), -1)
+        size = max(1, _MOST_VALUES // (len(frames) * max(frames.size(1), self._model.config.vocab_size)))
+        parts = [
+            self._log_probs(frames, rows[:, None]).gather(2, own)
+            for rows, own in zip(decoder_out.split(size), wanted.split(size), strict=True)
+        ]
+        return torch.cat(parts).permute(2, 0, 1).cpu().double().numpy()
+
+    def _path_scores(self, frames: Tensor, hypothesis: Hypothesis) -> np.ndarray:
+        tokens, emitted = hypothesis.tokens, np.array(hypothesis.frames, np.int64)
+        contexts = [tokens[max(0, count - self.context_size) : count] for count in range(len(tokens) + 1)]
+        rows = np.searchsorted(emitted, np.arange(len(frames)), side="right")
+        scores = self._log_probs(frames, self._decode(contexts, frames.device)[rows])[:, BLANK].cpu().double().numpy()
+        if self.token_frames:
+            scores[emitted] = 0
+        np.add.at(scores, emitted, hypothesis.log_probs)
+        return scores
+
+    def _decode(self, contexts: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+        start = [-1] * (self.context_size - 1) + [BLANK]
+        padded = torch.tensor([[*start, *context][-self.context_size :] for context in contexts], device=device)
+        return self._model.joiner.decoder_proj(self._model.decoder(padded, need_pad=False)[:, 0])
+
+    def _log_probs(self, frames: Tensor, decoder_out: Tensor) -> Tensor:
+        return self._model.joiner(frames, decoder_out, project_input=False).float().log_softmax(dim=-1)

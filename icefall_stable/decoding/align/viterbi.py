@@ -1,0 +1,201 @@
+"""The best path through a whole recording and its transcript, where either may hold what the other lacks.
+
+A path follows the text through the transducer's lattice, or is in a gap, where it passes over frames and words freely.
+Scores are log-probabilities less those of what the model heard by itself, so a gap scores 0. Following the text earns
+
+    log P(text) - log P(heard) + REWARD * (tokens of the text + heard tokens in its frames),
+
+which is positive unless the text fits far worse than recognition errors would explain. Each end of a gap has a price,
+which is higher inside a sentence and away from a pause. So one misheard word opens no gap.
+"""
+
+import bisect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from icefall_stable.constants import BLANK
+from icefall_stable.decoding.align.lattice import Heard, Listener
+from icefall_stable.decoding.align.script import Script
+from icefall_stable.decoding.search.config import Hypothesis
+
+REWARD = 2.0
+GAP_EDGE = 1.0
+INSIDE_SENTENCE = 5.0
+AWAY_FROM_PAUSE = 5.0
+WORST_ARC = -12.0  # models are too sure of their errors, and some words they cannot spell
+
+_GAPS_KEPT = 5000
+_FROM_TEXT, _FROM_GAP, _FROM_LAST_SEGMENT = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Whole words that a path followed within one segment, from frame `begin` to before `end`."""
+
+    segment: int
+    position: int  # of its first token in the transcript
+    emitted: Hypothesis
+    begin: int
+    end: int
+    misfit: float  # how much likelier the heard tokens are than these, as a logarithm
+    previous: "Run | None"
+
+    @property
+    def stop(self) -> int:
+        return self.position + len(self.emitted.tokens)
+
+
+class Path(NamedTuple):
+    position: int
+    score: float
+    last: Run | None
+
+
+class Viterbi:
+    """Takes a recording segment by segment. No word reaches across two."""
+
+    def __init__(self, script: Script, listener: Listener) -> None:
+        self.script, self.listener = script, listener
+        self.following = {0: Path(0, 0.0, None)}
+        self._gaps = [Path(0, -GAP_EDGE, None)]  # each is further on and better than the one before
+
+    @property
+    def position(self) -> int:
+        """How far the best path has come."""
+        return max([self._gaps[-1], *self.following.values()], key=lambda path: path.score).position
+
+    def gap_before(self, position: int) -> Path:
+        return self._gaps[bisect.bisect_right(self._gaps, position, key=lambda path: path.position) - 1]
+
+    def advance(self, segment: int, heard: Heard, positions: list[int], at_pause: np.ndarray) -> None:
+        """Search the transcript's `positions`, in order. `at_pause` (T + 1,) marks the moments at a pause."""
+        trellis = _Trellis(self, segment, heard, positions, at_pause)
+        following = {path.position: path for path in trellis.paths_to_the_end()}
+        gaps: list[Path] = []
+        for path in sorted([*self._gaps, *trellis.paths_into_gaps()], key=lambda path: (path.position, -path.score)):
+            if not gaps or path.score > gaps[-1].score:
+                gaps.append(path)
+        self.following, self._gaps = following, [gaps[0], *gaps[1:][-_GAPS_KEPT:]]
+
+    def runs(self) -> list[Run]:
+        """Those of the best path."""
+        ends = [self._gaps[-1], self.following.get(len(self.script.tokens), self._gaps[-1])]
+        runs, run = [], max(ends, key=lambda path: path.score).last
+        while run is not None:
+            runs.append(run)
+            run = run.previous
+        return runs[::-1]
+
+
+class _Trellis:
+    """One segment. Row r is the transcript's position `positions[r]`; column t is the moment before frame t."""
+
+    def __init__(
+        self, viterbi: Viterbi, segment: int, heard: Heard, positions: list[int], at_pause: np.ndarray
+    ) -> None:
+        self._viterbi, self._segment, self._positions = viterbi, segment, positions
+        self._step, self._frames = viterbi.listener.token_frames, len(heard.frames)
+        self._moments = np.arange(self._frames + 1)
+        self._away = np.where(at_pause, 0.0, AWAY_FROM_PAUSE)
+        self._heard_before = np.searchsorted(heard.hypothesis.frames, self._moments)
+        self._score_arcs(heard)
+        shape = (len(positions), self._frames + 1)
+        self._best = np.full(shape, -np.inf)  # of the paths that follow the text
+        self._arrival = np.zeros(shape, np.int64)  # when the best one emitted its last token
+        self._source = np.zeros(shape, np.int64)  # where a path that arrives then comes from
+        self._gap_entry = np.zeros(shape, np.int64)  # the cell where the best gap began; -1 for an earlier segment
+        self._gap = np.full(shape, -np.inf)
+        for row in range(len(positions)):
+            if row and positions[row - 1] == positions[row] - 1:
+                self._follow_text(row)
+            self._extend_gap(row)
+
+    def paths_to_the_end(self) -> Iterable[Path]:
+        """Those that still follow the text when the segment ends, with or without a word in it."""
+        for row, position in enumerate(self._positions):
+            score, waited = self._best[row, -1], self._viterbi.following.get(position)
+            if waited and waited.score + self._idle[-1] >= score:
+                yield waited._replace(score=waited.score + self._idle[-1])
+            elif self._edge(row) < np.inf and score > -np.inf:
+                yield Path(position, score, self._trace(row, self._frames))
+
+    def paths_into_gaps(self) -> Iterable[Path]:
+        for row, position in enumerate(self._positions):
+            entry_row, moment = divmod(int(self._gap_entry[row, -1]), self._frames + 1)
+            if entry_row == row:
+                yield Path(position, self._gap[row, -1], self._trace(row, moment))
+
+    def _score_arcs(self, heard: Heard) -> None:
+        script, listener = self._viterbi.script, self._viterbi.listener
+        symbols = np.array([[BLANK, *(script.tokens[place : place + 1] or [BLANK])] for place in self._positions])
+        contexts = [_context(script, place, listener.context_size) for place in self._positions]
+        blanks, tokens = listener.arcs(heard.frames, contexts, symbols).clip(min=WORST_ARC)
+        # After a gap or a cut, the model starts afresh or remembers the text, whichever fits.
+        fresh = listener.arcs(heard.frames, [[]], np.array([[BLANK, *symbols[:, 1]]]))[:, 0].clip(min=WORST_ARC)
+        self._log_probs = tokens, np.maximum(tokens, fresh[1:])
+        per_frame = REWARD * np.diff(self._heard_before) - heard.scores
+        self._token, self._first_token = (arcs + REWARD + self._step * per_frame for arcs in self._log_probs)
+        self._blanks = np.pad((blanks + per_frame).cumsum(axis=1), ((0, 0), (1, 0)))
+        self._idle = np.pad((fresh[0] + per_frame).cumsum(), (1, 0))
+
+    def _follow_text(self, row: int) -> None:
+        before = row - 1
+        options = np.full((3, self._frames + 1), -np.inf)
+        arriving = options[:, self._step : self._step + self._frames]
+        arriving[_FROM_TEXT] = self._best[before, :-1] + self._token[before]
+        arriving[_FROM_GAP] = (self._gap[before] - self._edge(before) - self._away)[:-1] + self._first_token[before]
+        if waited := self._viterbi.following.get(self._positions[before]):
+            arriving[_FROM_LAST_SEGMENT] = waited.score + self._idle[:-1] + self._first_token[before]
+        self._source[row] = options.argmax(axis=0)
+        best, self._arrival[row] = self._running_best(options.max(axis=0) - self._blanks[row])
+        self._best[row] = best + self._blanks[row]
+
+    def _extend_gap(self, row: int) -> None:
+        entered, moments = self._running_best(self._best[row] - self._edge(row) - self._away)
+        gap, entry = np.full_like(entered, self._viterbi.gap_before(self._positions[row]).score), np.array(-1)
+        for scores, cells in [(self._gap[row - 1], self._gap_entry[row - 1]), (entered, row * len(gap) + moments)]:
+            gap, entry = np.maximum(gap, scores), np.where(scores > gap, cells, entry)
+        self._gap[row], self._gap_entry[row] = gap, entry
+
+    def _running_best(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The highest score up to each moment, and when it was."""
+        best = np.maximum.accumulate(scores)
+        return best, np.maximum.accumulate(np.where(scores == best, self._moments, 0))
+
+    def _edge(self, row: int) -> float:
+        script, position = self._viterbi.script, self._positions[row]
+        if position in script.sentence_starts:
+            return GAP_EDGE
+        return GAP_EDGE + INSIDE_SENTENCE if position in script.words else np.inf
+
+    def _trace(self, row: int, end: int) -> Run:
+        """The run that has come to `row` at the moment `end`."""
+        gain, moment, source, frames, log_probs = self._best[row, end], end, _FROM_TEXT, [], []
+        while source == _FROM_TEXT:
+            arrival = int(self._arrival[row, moment])
+            row, moment, source = row - 1, arrival - self._step, int(self._source[row, arrival])
+            frames.append(moment)
+            log_probs.append(float(self._log_probs[source != _FROM_TEXT][row, moment]))
+        position = self._positions[row]
+        if source == _FROM_LAST_SEGMENT:
+            begin, (_, score, previous) = 0, self._viterbi.following[position]
+        else:
+            begin, score = moment, self._gap[row, moment] - self._edge(row) - self._away[moment]
+            cell = int(self._gap_entry[row, moment])
+            previous = (
+                self._viterbi.gap_before(position).last if cell < 0 else self._trace(*divmod(cell, self._frames + 1))
+            )
+        rewards = REWARD * (len(frames) + self._heard_before[end] - self._heard_before[begin])
+        emitted = Hypothesis(
+            self._viterbi.script.tokens[position : position + len(frames)], frames[::-1], log_probs[::-1]
+        )
+        return Run(self._segment, position, emitted, begin, end, float(rewards - (gain - score)), previous)
+
+
+def _context(script: Script, position: int, size: int) -> list[int]:
+    """The last tokens before `position`, but none from a sentence before theirs."""
+    first = max(position - size, 0)
+    return script.tokens[max([first, *script.sentence_starts.intersection(range(first, position))]) : position]
