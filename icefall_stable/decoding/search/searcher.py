@@ -89,9 +89,11 @@ class Searcher:
         if config.ctc_weight and model.ctc_output is None:
             raise UserError("--ctc-weight needs a CTC head, and this model has none. Leave the flag out.")
         fusion = Fusion(token_bonus=config.token_bonus or 0.0) if fusion is None else fusion
+        if not model.config.use_transducer:
+            config = _without_transducer(config)
         self.model = model
         self.config = _one_symbol_per_frame(config) if rnnt_type == "modified" else config
-        self._project: torch.nn.Module = model.joiner.encoder_proj
+        self._project: torch.nn.Module
         self._engine: Engine[Any]
         if config.decoding_method == "ctc_greedy_search":
             if model.ctc_output is None:
@@ -101,9 +103,9 @@ class Searcher:
                 )
             self._project, self._engine = model.ctc_output, CtcGreedySearch(config.blank_penalty)
         elif native and has_kernels(model, fusion) and (library := load_library("decoding")):
-            self._engine = NativeSearch(library, model, self.config, fusion)
+            self._project, self._engine = model.joiner.encoder_proj, NativeSearch(library, model, self.config, fusion)
         else:
-            self._engine = PlainSearch(model, self.config, fusion)
+            self._project, self._engine = model.joiner.encoder_proj, PlainSearch(model, self.config, fusion)
 
     def __str__(self) -> str:
         kind = "native" if isinstance(self._engine, NativeSearch) else "plain torch"
@@ -177,6 +179,15 @@ def _shared_length(first: Hypothesis, second: Hypothesis) -> int:
     ):
         length += 1
     return length
+
+
+def _without_transducer(config: SearchConfig) -> SearchConfig:
+    if config.has_beam:
+        raise UserError(
+            f"This model has only a CTC head, so it cannot run {config.decoding_method}, hotwords or a language model. "
+            "Leave those flags out."
+        )
+    return dataclasses.replace(config, decoding_method="ctc_greedy_search")
 
 
 def _one_symbol_per_frame(config: SearchConfig) -> SearchConfig:
