@@ -19,6 +19,7 @@ COMMANDS = {
     "transcribe": "turn audio files into text",
     "score": "error rates from files of references and hypotheses, and whether two systems differ",
     "train-lm": "build an n-gram language model from text, for --lm",
+    "align": "cut long recordings into utterances by their transcripts",
     "export": "write a compact checkpoint and ONNX files for sherpa-onnx",
     "replay": "run a dumped batch again and name the cause",
     "inspect": "report on a checkpoint's scales and weights, or repair them",
