@@ -2,6 +2,9 @@
 
 import torch
 
+from icefall_stable.model.pretrained.family import PretrainedFamily, PretrainedOptions
+from icefall_stable.model.transducer import Transducer
+
 _LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
 _WAVEFORM = {**_LAYERS, "conv_dim": [8] * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
 _FASTCONFORMER = {**_LAYERS, "num_key_value_heads": 2, "subsampling_conv_channels": 8, "num_mel_bins": 80}
@@ -69,3 +72,8 @@ def save_tiny_model(folder, kind="whisper", seed=0):
         tokenizers.Tokenizer(vocabulary).save(str(folder / "tokenizer.json"))
     (folder / "README.md").write_text("---\nlicense: cc0-1.0\n---\nRandom weights.\n")
     return folder
+
+
+def build(name, layers=0, **options):
+    config = PretrainedOptions(pretrained=str(name), **options).new_model(vocab_size=12, ctc_head=False)
+    return Transducer(PretrainedFamily().config_for_layers(config, layers)).eval()

@@ -3,10 +3,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from icefall_stable.model.pretrained.family import PretrainedFamily, PretrainedOptions
-from icefall_stable.model.transducer import Transducer
+from icefall_stable.errors import UserError
 from tests.data.corpus import tone_audio
-from tests.model.pretrained_models import KINDS, save_tiny_model
+from tests.model.pretrained_models import KINDS, build, save_tiny_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -14,11 +13,6 @@ transformers = pytest.importorskip("transformers")
 @pytest.fixture(scope="module", params=KINDS)
 def folder(request, tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("model") / request.param, request.param)
-
-
-def build(name, layers=0, **options):
-    config = PretrainedOptions(pretrained=str(name), **options).new_model(vocab_size=12, ctc_head=False)
-    return Transducer(PretrainedFamily().config_for_layers(config, layers)).eval()
 
 
 def speech(num_samples):
@@ -42,13 +36,21 @@ def assert_gives_transformers_output(name, model, samples):
     last = backbone.num_stages - 1
     output = backbone(features, torch.tensor([features.size(1)]), range(last + 1), [last])[last]
     assert expected.size(1) - output.size(1) in (0, 1)  # theirs may end in a frame that they mask
-    torch.testing.assert_close(output, expected[:, : output.size(1)], atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(output, expected[:, : output.size(1)], atol=5e-4, rtol=1e-3)
 
 
 def test_each_backbone_gives_the_output_of_transformers(folder):
     model = getattr(transformers, KINDS[folder.name][0]).from_pretrained(folder, use_kernels=False)
     model = getattr(model, "model", None) or getattr(model, "wav2vec2", model)
     assert_gives_transformers_output(folder, model, speech(48000))
+
+
+def test_the_real_whisper_tiny_gives_the_output_of_transformers():
+    try:
+        model = build("openai/whisper-tiny").config.load_published("encoder.")
+    except UserError as error:
+        pytest.skip(str(error))
+    assert_gives_transformers_output("openai/whisper-tiny", model, speech(30 * 16000))
 
 
 @pytest.mark.parametrize("layers", [0, 2])

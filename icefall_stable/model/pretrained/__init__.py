@@ -1,1 +1,1 @@
-"""Encoders that others have trained, loaded through transformers. Only `source.import_transformers` imports it."""
+"""Encoders that others have trained, loaded through transformers. It is imported only once a model is asked for."""

@@ -4,11 +4,14 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from icefall_stable.errors import UserError
 from icefall_stable.model.pretrained.backbones import Backbone, architecture
 from icefall_stable.model.pretrained.encoder import PretrainedEncoder
-from icefall_stable.model.pretrained.source import Source, import_transformers, plain_settings
-from icefall_stable.model.transducer import TransducerConfig
+from icefall_stable.model.pretrained.kept_decoder import LstmDecoder, ReluJoiner, context_free_joiner
+from icefall_stable.model.pretrained.source import Source, plain_settings
+from icefall_stable.model.transducer import Decoder, Joiner, TransducerConfig
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class PretrainedConfig(TransducerConfig):
     tuned_stages: int = 0  # the top stages, whose weights may differ from the published ones
     self_contained: bool = False  # whether the state dict has the other stages too
     keep_decoder: bool = False
+    lstm_layers: int = 0  # of a kept decoder
     head_dim: int = 192
     head_layers: int = 3
     decoder_dim: int = 192
@@ -53,9 +57,19 @@ class PretrainedConfig(TransducerConfig):
         )
 
     def build_encoder(self) -> PretrainedEncoder:
-        return PretrainedEncoder(self, self._empty_backbone() if self.self_contained else self.load_backbone())
+        return PretrainedEncoder(self, self._empty_backbone() if self.self_contained else self._load_backbone())
 
-    def load_backbone(self) -> Backbone:
+    def build_decoder(self) -> Decoder:
+        return LstmDecoder(self, self.lstm_layers) if self.keep_decoder else super().build_decoder()
+
+    def build_joiner(self) -> Joiner:
+        return ReluJoiner(self) if self.keep_decoder else super().build_joiner()
+
+    def build_head(self, name: str, input_dim: int) -> nn.Module:
+        is_copy = self.keep_decoder and name == "simple_am_proj"
+        return context_free_joiner(self) if is_copy else super().build_head(name, input_dim)
+
+    def _load_backbone(self) -> Backbone:
         backbone_class = self._architecture()[0]
         return backbone_class(self.load_published(backbone_class.weights_prefix))
 
@@ -71,24 +85,49 @@ class PretrainedConfig(TransducerConfig):
 
     def _empty_backbone(self) -> Backbone:
         backbone_class, model_class, config = self._architecture()
-        with import_transformers().initialization.no_init_weights():
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights():
             return backbone_class(model_class(config))
 
     def _architecture(self) -> tuple[type[Backbone], Any, Any]:
         return architecture(self.pretrained, plain_settings(json.loads(self.model_settings)))
 
 
-def published_facts(source: Source) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Outline:
+    """What a model's config.json says of it."""
+
+    settings: dict[str, Any]
+    layers: int
+    width: int
+    decoder_layers: int  # 0 unless it is a transducer whose decoder and joiner can be kept
+    decoder_width: int
+
+    @classmethod
+    def of(cls, source: Source) -> "Outline":
+        settings = plain_settings(source.read_json("config.json"))
+        config = architecture(source.name, settings)[2]
+        encoder = getattr(config, "encoder_config", config)
+        layers = getattr(encoder, "encoder_layers", None) or encoder.num_hidden_layers
+        if hasattr(config, "decoder_hidden_size") and config.hidden_act == ReluJoiner.activation:
+            return cls(settings, layers, encoder.hidden_size, config.num_decoder_layers, config.decoder_hidden_size)
+        return cls(settings, layers, encoder.hidden_size, 0, 0)
+
+
+def published_facts(source: Source, keep_decoder: bool) -> dict[str, Any]:
     """The fields of `PretrainedConfig` that the model's files decide."""
-    settings = plain_settings(source.read_json("config.json"))
-    config = architecture(source.name, settings)[2]
-    encoder = getattr(config, "encoder_config", config)
+    outline = Outline.of(source)
+    if keep_decoder and not outline.decoder_layers:
+        raise UserError(f"{source.name} is no transducer, so it has no decoder to keep. Leave --keep-decoder out.")
+    widths = dict.fromkeys(("decoder_dim", "joiner_dim"), outline.decoder_width)
     return {
         "pretrained": source.name,
-        "model_settings": json.dumps(settings, sort_keys=True),
+        "model_settings": json.dumps(outline.settings, sort_keys=True),
         "extractor_settings": json.dumps(plain_settings(source.extractor_settings()), sort_keys=True),
-        "backbone_dim": encoder.hidden_size,
-        "backbone_layers": getattr(encoder, "encoder_layers", None) or encoder.num_hidden_layers,
+        "backbone_dim": outline.width,
+        "backbone_layers": outline.layers,
         "licence": source.licence(),
         "pretrained_revision": source.revision(),
+        **({"lstm_layers": outline.decoder_layers, **widths} if keep_decoder else {}),
     }

@@ -13,6 +13,7 @@ from icefall_stable.features.frames import Frames
 from icefall_stable.model.encoder import Encoder, padding_mask
 from icefall_stable.model.pretrained.backbones import Backbone
 from icefall_stable.model.pretrained.cache import OutputCache
+from icefall_stable.model.pretrained.front_ends import Extractor
 from icefall_stable.model.pretrained.head import Head
 from icefall_stable.transfer import to_device
 
@@ -34,6 +35,7 @@ class PretrainedEncoder(Encoder):
     """
 
     backbone: Backbone
+    front_end: Extractor
 
     def __init__(self, config: "PretrainedConfig", backbone: Backbone) -> None:
         super().__init__()

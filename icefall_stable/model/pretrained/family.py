@@ -1,6 +1,7 @@
 """The flags of a run on a pretrained encoder, and what the trainer and the export ask of the family."""
 
 import copy
+import json
 import logging
 import os
 from collections.abc import Mapping
@@ -12,16 +13,20 @@ from icefall_stable.errors import UserError
 from icefall_stable.model.encoder import check_layer_count
 from icefall_stable.model.family import Corpus, Family, FamilyOptions, Run
 from icefall_stable.model.pretrained.cache import OutputCache
-from icefall_stable.model.pretrained.config import PretrainedConfig, published_facts
+from icefall_stable.model.pretrained.config import Outline, PretrainedConfig, published_facts
 from icefall_stable.model.pretrained.defaults import default_flags
 from icefall_stable.model.pretrained.encoder import PretrainedEncoder
+from icefall_stable.model.pretrained.kept_decoder import PUBLISHED_PARTS, copy_published
 from icefall_stable.model.pretrained.source import Source
+from icefall_stable.model.pretrained.vocabulary import adapted_tokenizer, published_ids, published_pieces
 from icefall_stable.model.transducer import Transducer, TransducerConfig
-from icefall_stable.options import Flags, option
+from icefall_stable.options import Flags, flag_name, option
 
 logger = logging.getLogger(__name__)
 
 CACHE_FOLDER = "encoder-cache"
+_SIZES_OF_NEW_PARTS = {"head_dim", "head_layers", "decoder_dim", "joiner_dim"}
+_KEPT_DECODER_RATE = 0.15  # as a share of --initial-lr
 _NEVER_REACHED = 1e9  # Eve shrinks a tensor whose RMS is above its target, which would wipe out what was learnt
 
 
@@ -34,6 +39,7 @@ class PretrainedOptions(FamilyOptions):
 
     pretrained: str | None = option(None, "a hub id such as openai/whisper-base, or a folder with such a model")
     pretrained_revision: str | None = option(None, "its branch, tag or commit on the hub (default: main)")
+    keep_decoder: bool | None = option(None, "start from its own decoder, joiner and tokens (default: if it has them)")
     head_dim: int | None = option(None, "width of the new layers on top of it (default: 192)", minimum=2)
     head_layers: int | None = option(None, "how many of those there are (default: 3)", minimum=0)
     decoder_dim: int | None = option(None, "width of the decoder", minimum=1)
@@ -53,10 +59,18 @@ class PretrainedOptions(FamilyOptions):
     def shape_flags(self) -> list[str]:
         return [name for name in super().shape_flags() if name not in ("encoder_cache", "activation_checkpointing")]
 
-    def new_model(self, vocab_size: int, ctc_head: bool) -> TransducerConfig:
+    def source(self) -> Source:
         if not self.pretrained:
             raise UserError("--encoder pretrained needs a model. Give one, such as --pretrained openai/whisper-base.")
-        facts = published_facts(Source.find(self.pretrained, self.pretrained_revision))
+        return Source.find(self.pretrained, self.pretrained_revision)
+
+    def new_model(self, vocab_size: int, ctc_head: bool) -> TransducerConfig:
+        if self.keep_decoder and (unused := sorted(self._sizes().keys() & _SIZES_OF_NEW_PARTS)):
+            raise UserError(
+                f"{flag_name(unused[0])} does not apply to the model's own decoder. Leave it out, or give "
+                "--keep-decoder false."
+            )
+        facts = published_facts(self.source(), bool(self.keep_decoder))
         values = {**self._sizes(), **self._regularisation(), **facts, "vocab_size": vocab_size, "ctc_head": ctc_head}
         return PretrainedConfig(**values)
 
@@ -86,18 +100,31 @@ class PretrainedFamily(Family):
         stages = config.backbone_layers + 1 if layers is None else layers
         return replace(config, tuned_stages=max(config.tuned_stages, stages))
 
+    def tokenizer_for(self, options: FamilyOptions, prepared: bytes) -> bytes:
+        assert isinstance(options, PretrainedOptions)
+        if not options.keep_decoder or not Outline.of(options.source()).decoder_layers:
+            return prepared
+        return adapted_tokenizer(published_pieces(options.source()), prepared)
+
     def start_training(self, model: Transducer, run: Run) -> None:
         config, encoder = _parts(model)
         logger.info("Pretrained encoder: %s.", config.describe())
+        if run.is_new and config.keep_decoder:
+            pieces = published_pieces(Source.find(config.pretrained, config.pretrained_revision))
+            copy_published(model, config.load_published(*PUBLISHED_PARTS), published_ids(pieces, run.tokenizer))
         encoder.recompute = run.flags["activation_checkpointing"]
         encoder.cache = _open_cache(config, encoder, run)
 
     def parameter_groups(self, model: Transducer) -> list[dict[str, Any]]:
+        """In the order of the state dict, by which the repair of a checkpoint finds each weight's moments."""
         config, encoder = _parts(model)
         pretrained = list(encoder.pretrained.parameters())
-        known = set(map(id, pretrained))
+        kept_modules = (model.decoder, model.joiner, model.simple_am_proj) if config.keep_decoder else ()
+        kept = [parameter for module in kept_modules for parameter in module.parameters()]
+        known = set(map(id, pretrained + kept))
         groups: list[dict[str, Any]] = [
             {"params": pretrained, "rate_factor": config.pretrained_lr_factor, "target_rms": _NEVER_REACHED},
+            {"params": kept, "rate_factor": _KEPT_DECODER_RATE, "target_rms": _NEVER_REACHED},
             {"params": [parameter for parameter in model.parameters() if id(parameter) not in known]},
         ]
         return [group for group in groups if group["params"]]
@@ -109,7 +136,16 @@ class PretrainedFamily(Family):
         whole.config = replace(config, self_contained=True)
         whole.encoder = PretrainedEncoder(whole.config, encoder.backbone)
         whole.encoder.head = encoder.head
+        encoder.backbone.config._attn_implementation = "eager"  # the same sums, in operators that ONNX has
         return whole.eval()
+
+    def onnx_metadata(self, model: Transducer) -> dict[str, object]:
+        config, encoder = _parts(model)
+        return super().onnx_metadata(model) | {
+            "pretrained": config.describe(),
+            "feature_extractor": json.dumps(encoder.front_end.recipe),
+            "frames_per_second": encoder.front_end.frames_per_second / encoder.subsampling_factor,
+        }
 
 
 def _parts(model: Transducer) -> tuple[PretrainedConfig, PretrainedEncoder]:

@@ -20,6 +20,7 @@ class Extractor(FrontEnd):
     arguments: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.recipe = {"class": self.class_name, "settings": dict(settings), "arguments": dict(self.arguments)}
         self.extractor = getattr(import_transformers(), self.class_name).from_dict(dict(settings))
         if self.extractor.sampling_rate != SAMPLE_RATE:
             raise UserError(

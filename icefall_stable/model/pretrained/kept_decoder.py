@@ -1,0 +1,102 @@
+"""Parakeet's own decoder and joiner, as parts of a stateless transducer.
+
+Its LSTM reads only the last `context_size` tokens, from a fresh state, so every search and the ONNX format suit it.
+The joiner's outputs for durations are dropped, and the searches visit every frame. Blank moves from the last id to 0.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icefall_stable.constants import BLANK
+from icefall_stable.model.transducer import Decoder, Joiner, Transducer, TransducerConfig
+
+logger = logging.getLogger(__name__)
+
+PUBLISHED_PARTS = ("decoder.", "encoder_projector.", "joint.")
+
+# A merged token should score as its likelier spelling does, but its weights give their mean. This makes up for it.
+_MERGED_BONUS = 6.0
+_COMMON_TOKENS = 500
+
+
+class Linear(nn.Linear):
+    def get_weight(self) -> Tensor:
+        return self.weight
+
+    def get_bias(self) -> Tensor | None:
+        return self.bias
+
+
+class LstmDecoder(Decoder):
+    def __init__(self, config: TransducerConfig, num_layers: int) -> None:
+        nn.Module.__init__(self)
+        self.blank_id, self.vocab_size, self.context_size = BLANK, config.vocab_size, config.context_size
+        self.embedding: Any = nn.Embedding(config.vocab_size, config.decoder_dim)
+        self.lstm = nn.LSTM(config.decoder_dim, config.decoder_dim, num_layers, batch_first=True)
+
+    def forward(self, y: Tensor, need_pad: bool = True) -> Tensor:
+        """Before the first token, the LSTM reads blanks."""
+        x = self.embedding((F.pad(y, (self.context_size - 1, 0), value=BLANK) if need_pad else y).clamp(min=BLANK))
+        count = x.size(1) - self.context_size + 1
+        windows = torch.stack([x[:, first : first + count] for first in range(self.context_size)], dim=2)
+        return self.lstm(windows.flatten(0, 1))[0][:, -1].reshape(x.size(0), count, -1)
+
+    def token_tables(self) -> None:
+        return None
+
+
+class ReluJoiner(Joiner):
+    activation = "relu"
+
+    def __init__(self, config: TransducerConfig) -> None:
+        nn.Module.__init__(self)
+        self.encoder_proj: Any = Linear(config.output_dim, config.joiner_dim)
+        self.decoder_proj: Any = Linear(config.decoder_dim, config.joiner_dim)
+        self.output_linear: Any = Linear(config.joiner_dim, config.vocab_size)
+
+
+def context_free_joiner(config: TransducerConfig) -> nn.Module:
+    """The simple loss's acoustic head. As a copy of the joiner it finds the joiner's alignments from the first step."""
+    return nn.Sequential(
+        Linear(config.output_dim, config.joiner_dim), nn.ReLU(), Linear(config.joiner_dim, config.vocab_size)
+    )
+
+
+@torch.no_grad()
+def copy_published(model: Transducer, published: Any, token_ids: Sequence[Sequence[int]]) -> None:
+    """Fill `model` from transformers' model. `token_ids` are the published tokens that each of ours stands for."""
+    decoder: Any = model.decoder
+    joiner, (simple_input, _, simple_output) = model.joiner, list(model.simple_am_proj.children())
+    decoder.lstm.load_state_dict(published.decoder.lstm.state_dict())
+    joiner.encoder_proj.load_state_dict(published.encoder_projector.state_dict())
+    joiner.decoder_proj.load_state_dict(published.decoder.decoder_projector.state_dict())
+
+    blank, head = published.config.blank_token_id, published.joint.head
+    ids = [[blank] if token == BLANK else list(row) for token, row in enumerate(token_ids)]
+    average = head.weight[:blank].mean(dim=0), head.bias[:blank].min()  # a new token starts out unlikely
+    decoder.embedding.weight.copy_(published.decoder.embedding.weight[[row[0] if row else blank for row in ids]])
+    output = {
+        "weight": torch.stack([head.weight[row].mean(dim=0) if row else average[0] for row in ids]),
+        "bias": torch.stack(
+            [head.bias[row].mean() + _MERGED_BONUS * (len(row) > 1) if row else average[1] for row in ids]
+        ),
+    }
+    joiner.output_linear.load_state_dict(output)
+
+    simple_input.load_state_dict(joiner.encoder_proj.state_dict())
+    simple_output.load_state_dict(output)
+    common = torch.arange(min(_COMMON_TOKENS, len(ids)))[:, None]
+    simple_input.get_parameter("bias").add_(joiner.decoder_proj(decoder(common)).mean(dim=(0, 1)))
+    logger.info(
+        "Its decoder and joiner are kept. Of the %d tokens, %d are as published, %d merge spellings that differ in "
+        "case, and %d are new.",
+        len(ids),
+        sum(len(row) == 1 for row in ids),
+        sum(len(row) > 1 for row in ids),
+        sum(not row for row in ids),
+    )
