@@ -28,6 +28,7 @@ class HealthReport:
     epoch: int | None
     scales: list[ScaleHealth]
     problems: list[Problem]  # worst first; none in a healthy checkpoint
+    limits: tuple[float, float] | None = None  # the model's own, which the statuses then refer to instead of the clamp
 
 
 def check_health(contents: Mapping[str, Any], scalar_min: float = -10.0, scalar_max: float = 2.0) -> HealthReport:
@@ -44,6 +45,7 @@ def check_health(contents: Mapping[str, Any], scalar_min: float = -10.0, scalar_
         epoch=contents.get("cur_epoch"),
         scales=scales,
         problems=problems,
+        limits=family_of(model.config).scale_limits,
     )
 
 

@@ -103,6 +103,12 @@ def test_weights_that_are_not_finite_are_refused(tmp_path):
     assert not (tmp_path / "export").exists()
 
 
+def test_the_flags_that_icefall_needs_are_printed(tmp_path, caplog):
+    caplog.set_level("INFO")
+    export(ExportConfig(checkpoint=save(small_model(9, context_size=1), tmp_path / "model.pt"), onnx=False))
+    assert "use pretrained-icefall.pt with --num-encoder-layers 1 " in caplog.text and "--context-size 1" in caplog.text
+
+
 def test_the_input_is_never_replaced(exported):
     with pytest.raises(UserError, match="would replace"):
         export(ExportConfig(out_dir=exported, checkpoint=exported / "pretrained.pt"))
@@ -114,7 +120,13 @@ def test_without_onnx_only_pretrained_can_be_written(tone_checkpoint, tmp_path, 
     with pytest.raises(UserError, match="pip install onnx onnxruntime"):
         export(ExportConfig(out_dir=tmp_path, checkpoint=tone_checkpoint))
     written = export(ExportConfig(out_dir=tmp_path, checkpoint=tone_checkpoint, onnx=False))
-    assert [path.name for path in written] == ["export.json", "pretrained-icefall.pt", "pretrained.pt", "tokens.txt"]
+    assert [path.name for path in written] == [
+        "bpe.vocab",
+        "export.json",
+        "pretrained-icefall.pt",
+        "pretrained.pt",
+        "tokens.txt",
+    ]
 
 
 def test_files_of_an_earlier_export_are_pointed_out(tone_checkpoint, tmp_path, caplog):
@@ -132,4 +144,4 @@ def test_no_file_for_icefall_where_none_is_needed_or_possible(tmp_path, caplog, 
     checkpoint = save(small_model(9, **{"cnn_module_kernel": 31} | sizes), tmp_path / "model.pt")
     export(ExportConfig(out_dir=tmp_path, checkpoint=checkpoint, onnx=False))
     assert not (tmp_path / "pretrained-icefall.pt").exists()
-    assert warning in caplog.text and bool(caplog.text) == bool(warning)
+    assert warning in caplog.text and ("WARNING" in caplog.text) == bool(warning)

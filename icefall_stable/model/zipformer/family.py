@@ -111,6 +111,7 @@ class ZipformerFamily(Family):
     options_class = ZipformerOptions
     icefall_recipes = "zipformer"
     scale_limits = LOG_SCALE_LIMITS
+    kept_in_fine_tuning = ("encoder_unmasked_dim", "chunk_size", "left_context_frames")
 
     def default_flags(self, corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
         """Size flags without a preset change icefall's default model, as they do there."""
