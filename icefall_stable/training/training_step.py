@@ -111,7 +111,7 @@ class TrainingStep:
         return self.weight_check.fault() if self.config.safety.guard else None
 
     def curves(self, result: StepResult) -> dict[str, float]:
-        curves = {"learning_rate": self.scheduler.get_last_lr()[0]}
+        curves = {"learning_rate": max(self.scheduler.get_last_lr())}
         curves["grad_norm"] = max(report.gradient_norm for report in result.reports)
         return {**curves, "grad_scale": self.loss_scale.value} if self.loss_scale.enabled else curves
 

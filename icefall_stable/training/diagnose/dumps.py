@@ -10,6 +10,7 @@ from typing import Any
 from icefall_stable.checkpoint.contents import model_contents, model_from_checkpoint, read_checkpoint, write_checkpoint
 from icefall_stable.data.batch import Batch, Rejected
 from icefall_stable.errors import UserError
+from icefall_stable.model.encoder import parse_layer_count
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import config_from_values, config_values
 from icefall_stable.training.config import TrainConfig
@@ -52,10 +53,12 @@ def read_dump(path: Path) -> Dump:
         raise UserError(f"{path} was written by a later release. Upgrade icefall_stable.")
     rejected = [Rejected(**cut) for cut in contents["rejected"]]
     batch = Batch(contents["cut_ids"], contents["texts"], contents["features"], contents["feature_lengths"], rejected)
+    model, config = model_from_checkpoint(contents), config_from_values(TrainConfig, contents["flags"])
+    model.encoder.train_top_layers(parse_layer_count(config.train_encoder_layers))  # the same gradient as in the run
     return Dump(
         Examples(batch, contents["tokens"]),
-        model_from_checkpoint(contents),
-        config_from_values(TrainConfig, contents["flags"]),
+        model,
+        config,
         contents["step"],
         contents["seed"],
         contents["loss_scale"],
