@@ -1,33 +1,157 @@
 """Every command that takes a device, for every family of models."""
 
+import contextlib
+import functools
+import json
+
 import pytest
+import torch
 
 from icefall_stable.checkpoint.contents import read_checkpoint
+from icefall_stable.checkpoint.trained import load_trained
 from icefall_stable.cli.main import main
-from icefall_stable.experiments.faults import Fault
+from icefall_stable.decoding.recognizer import Recognizer
+from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.errors import UserError
+from icefall_stable.experiments.faults import Fault, Injector
+from icefall_stable.experiments.launch_count import NO_TENSOR_CORES, counting
+from icefall_stable.training.guard.incidents import read_incidents
+from icefall_stable.training.launch import train
+from icefall_stable.training.plan import plan_run
 from tests import simulated_gpu
-from tests.training.runs import assert_finite, assert_identical, events, flat_weights, log_text, run
+from tests.model.pretrained_models import save_tiny_model
+from tests.model.zipformer.helpers import SIZES as ZIPFORMER_SIZES
+from tests.training.runs import SMALL, after_each_step, events, flat_weights, log_text
 
-ON_GPU = {"device": "cuda", "max_duration": 3.0, "scan_memory": False}
+CONFORMER_SIZES = ("encoder_dim", "num_encoder_layers", "dim_feedforward", "nhead")
+COMMON = {name: value for name, value in SMALL.items() if name not in CONFORMER_SIZES}
+COMMON |= {"device": "cuda", "max_duration": 3.0, "scan_memory": False, "ctc_loss_scale": 0.3}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_run_drops_rolls_back_resumes_and_its_dump_replays(tones, tmp_path, capsys, precision):
+@pytest.fixture(scope="module")
+def flags_of(tone_recordings, tmp_path_factory):
+    def flags(family):
+        own = {name: SMALL[name] for name in CONFORMER_SIZES}
+        if family == "zipformer":
+            own = {"encoder": family, **ZIPFORMER_SIZES, "causal": True}
+        elif family != "conformer":
+            pytest.importorskip("transformers")
+            folder = save_tiny_model(tmp_path_factory.mktemp(family), family)
+            own = {"pretrained": str(folder), "train_encoder_layers": "1", "head_dim": 16, "head_layers": 1}
+        return {**own, **COMMON, "data_dir": tone_recordings}
+
+    return functools.cache(flags)
+
+
+def run(flags, exp_dir, faults=(), adapt=None, **more):
+    train(plan_run({**flags, "exp_dir": exp_dir, **more}), Injector(faults, exp_dir / "injected") if faults else adapt)
+    return read_incidents(exp_dir)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [("conformer", "fp32"), ("conformer", "bf16"), ("conformer", "fp16"), ("zipformer", "bf16"), ("whisper", "fp16")],
+)
+def test_a_run_drops_rolls_back_resumes_and_its_dump_replays(flags_of, tmp_path, capsys, family, precision):
     faults = [Fault("infinite-loss", 1), Fault("weights-times-1e4", 4)]
-    flags = {**ON_GPU, "precision": precision, "snapshot_period": 2, "patience": 1, "ctc_loss_scale": 0.3}
-    incidents = run(tones, tmp_path / "unbroken", faults, max_steps=5, **flags)
+    flags = {**flags_of(family), "precision": precision, "snapshot_period": 2, "patience": 1}
+    flags |= {"encoder_cache": str(tmp_path / "cache")} if "pretrained" in flags else {}
+    incidents = run(flags, tmp_path / "unbroken", faults, max_steps=5)
     assert [event[:2] for event in events(incidents)] == [("non-finite-loss", "drop"), ("diverged", "rollback")]
     assert "Device: cuda:0" in log_text(tmp_path / "unbroken")
-    assert_finite(tmp_path / "unbroken/checkpoint-5.pt")
 
-    run(tones, tmp_path, faults, max_steps=2, **flags)
-    run(tones, tmp_path, faults, max_steps=5, **flags)
-    paths = tmp_path / "checkpoint-5.pt", tmp_path / "unbroken/checkpoint-5.pt"
-    if simulated_gpu.active:
-        assert_identical(*paths)
-    else:  # a GPU's atomic sums come in any order
-        resumed, unbroken = (flat_weights(read_checkpoint(path)["model"]) for path in paths)
-        assert (resumed - unbroken).abs().mean() < 1e-4
+    run(flags, tmp_path, faults, max_steps=2)
+    run(flags, tmp_path, faults, max_steps=5)
+    resumed, unbroken = (
+        flat_weights(read_checkpoint(tmp_path / name / "checkpoint-5.pt")["model"]) for name in ("", "unbroken")
+    )
+    assert (resumed - unbroken).abs().mean() <= (0 if simulated_gpu.active else 1e-4)  # atomic sums come in any order
 
     assert main(["replay", str(tmp_path / incidents[0].dump), "--device", "cuda"]) == 0
     assert f"Replayed on cuda:0 in {precision}:\n  The fault does not recur" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["conformer", "zipformer", "whisper"])
+def test_a_model_trains_with_one_wait_a_step_and_recognises_as_on_the_cpu(
+    flags_of, tone_recordings, tmp_path, capsys, family
+):
+    counted = []
+
+    def count_second_step(trainer):
+        step = trainer.step.run
+
+        def counted_step(examples, number, *rest):
+            with counting() if number == 2 else contextlib.nullcontext() as counts:
+                counted.append(counts)
+                return step(examples, number, *rest)
+
+        trainer.step.run = counted_step
+
+    assert not run(flags_of(family), tmp_path, adapt=count_second_step, max_steps=2)
+    assert "Precision: bf16" in log_text(tmp_path) or torch.cuda.get_device_capability()[0] < 8
+    assert counted[1].waits.total() == 1, counted[1].waits
+    assert NO_TENSOR_CORES not in {kind for _, kind in counted[1].flops}
+
+    checkpoint, audio, texts = (
+        ["--checkpoint", str(tmp_path / "checkpoint-2.pt")],
+        str(tone_recordings.parent / "0.wav"),
+        {},
+    )
+    for device in ("cpu", "cuda"):
+        decoding = ["--data-dir", str(tone_recordings), "--exp-dir", str(tmp_path), "--num-workers", "0"]
+        assert main(["decode", *checkpoint, *decoding, "--blank-penalty", "2", "--device", device]) == 0
+        capsys.readouterr()
+        assert main(["transcribe", *checkpoint, audio, "--blank-penalty", "2", "--device", device]) == 0
+        texts[device] = [path.read_text() for path in tmp_path.rglob("recogs-*")], capsys.readouterr().out
+    assert texts["cpu"][0] and texts["cpu"][1].strip()
+    assert texts["cuda"] == texts["cpu"] or not simulated_gpu.active  # an untrained model has near ties
+
+
+@pytest.fixture(scope="module")
+def checkpoint(flags_of, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert not run(flags_of("conformer"), folder, max_duration=40.0, scan_memory=True, num_buckets=1)
+    assert "alidation" in log_text(folder)
+    return folder / "epoch-1.pt"
+
+
+@pytest.mark.parametrize("method", ["greedy_search", "modified_beam_search"])
+def test_a_search_fetches_a_batchs_lengths_and_its_output_once(checkpoint, method):
+    recognizer = Recognizer(load_trained(checkpoint, None, "cuda").model, SearchConfig(decoding_method=method))
+    with counting() as counts:
+        assert all(recognizer.recognize([torch.randn(frames, 80) for frames in (90, 70, 40)]))
+    assert counts.waits.total() <= 2, counts.waits
+
+
+def test_the_other_commands(checkpoint, tone_recordings, tmp_path, capsys):
+    flags = ["--checkpoint", checkpoint, "--data-dir", tone_recordings, "--out-dir", tmp_path, "--device", "cuda"]
+    assert main(["compare-bounds", "checkpoint", *map(str, flags), "--min-tokens", "2", "--prune-ranges", "2"]) == 0
+    assert main(["doctor"]) == 0
+    assert "on cuda:0" in capsys.readouterr().out
+
+
+def test_bf16_is_the_default_only_where_it_is_native_and_a_run_keeps_its_own(
+    flags_of, tmp_path, simulated, monkeypatch
+):
+    flags = {**flags_of("conformer"), "exp_dir": tmp_path}
+    assert [plan_run(flags | more).optim.precision for more in ({}, {"device": "cpu"})] == ["bf16", "fp32"]
+    with monkeypatch.context() as patch:
+        patch.setattr(simulated, "major", 7)
+        run(flags, tmp_path, max_steps=1)
+    assert plan_run(flags).optim.precision == "fp32"
+
+
+def test_a_small_gpu_gets_the_corpuss_batch_in_pieces_that_fit(flags_of, tmp_path, simulated, monkeypatch):
+    flags = {name: value for name, value in flags_of("conformer").items() if name != "max_duration"}
+    monkeypatch.setattr(simulated, "total_memory", 20e6)
+    peaks = []
+    run(flags, tmp_path, adapt=after_each_step(lambda *_: peaks.append(torch.cuda.max_memory_allocated())), max_steps=2)
+    stored = json.loads((tmp_path / "train-flags.json").read_text())["flags"]
+    assert stored["accum_grad"] > 1 and stored["max_duration"] * stored["accum_grad"] == pytest.approx(20)
+    assert f"with --accum-grad {stored['accum_grad']}" in log_text(tmp_path)
+    assert 0.4 * 20e6 < max(peaks) < 20e6
+
+    monkeypatch.setattr(simulated, "total_memory", 1e6)
+    run(flags, tmp_path, max_steps=3)  # a resumed run measures nothing
+    with pytest.raises(UserError, match="too small for this model"):
+        run(flags, tmp_path / "new")

@@ -66,7 +66,7 @@ def install(emulated_library):
         "device_count": 1,
         "is_current_stream_capturing": False,
         "get_device_properties": properties,
-        "get_arch_list": ["sm_90"],
+        "get_arch_list": ["sm_70", "sm_80", "sm_90"],
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_args, answer=answer, **_options: answer)

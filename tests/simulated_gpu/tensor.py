@@ -66,6 +66,15 @@ class GpuTensor(Tensor):
         copy = self.detach().clone().requires_grad_(self.requires_grad)
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
+    def __getitem__(self, index):
+        return super().__getitem__(_lists_as_tensors(index))
+
+    def __setitem__(self, index, value):
+        super().__setitem__(_lists_as_tensors(index), value)
+
+    def new_tensor(self, data, **options):
+        return torch.tensor(data, **{"dtype": self.dtype, "device": GPU, **options})
+
     def data_ptr(self):
         return self.held.data_ptr()
 
@@ -99,6 +108,13 @@ def finish_copies():
     while _copies_under_way:
         destination, values = _copies_under_way.pop(0)
         destination.data.copy_(values)
+
+
+def _lists_as_tensors(index):
+    """torch would move them to the device in a way that bypasses tensor subclasses."""
+    if isinstance(index, tuple):
+        return tuple(map(_lists_as_tensors, index))
+    return torch.tensor(index, dtype=None if index else torch.int64) if isinstance(index, list) else index
 
 
 def _allocate(func, args, kwargs):
