@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from icefall_stable.cli.flags import add_flags, given_flags
+from icefall_stable.cli.size_flags import add_size_flags, given_sizes
 from icefall_stable.decoding.decode import DecodeConfig, decode
 from icefall_stable.errors import UserError
 from icefall_stable.options import Flags, config_from_values, flag_name
@@ -12,8 +13,6 @@ from icefall_stable.training.stored_flags import data_of_run
 
 logger = logging.getLogger(__name__)
 
-# icefall needs these typed again. Here they are only compared with the checkpoint.
-_SIZES = ("context_size", "num_encoder_layers", "encoder_dim", "dim_feedforward", "nhead", "decoder_dim", "joiner_dim")
 # These matter only to icefall's n-best and graph searches.
 _UNUSED = {"lang_dir": Path, "num_paths": int, "nbest_scale": float, "ngram_lm_scale": float}
 
@@ -22,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", type=Path, metavar="SOURCE", help="a table or any source of `prepare`")
     parser.add_argument("--tune", action="store_true", help="first choose the search's weights on the dev splits")
     add_flags(parser, DecodeConfig, without=["nbest"])
-    for name, kind in (dict.fromkeys(_SIZES, int) | _UNUSED).items():
+    add_size_flags(parser)
+    for name, kind in _UNUSED.items():
         parser.add_argument(flag_name(name), type=kind, help=argparse.SUPPRESS)
 
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     values = vars(args) | _data_flags(args)
     if args.tune and not args.decoding_method:
         values["decoding_method"] = "modified_beam_search"
-    scores = decode(config_from_values(DecodeConfig, values), {name: given[name] for name in _SIZES if name in given})
+    scores = decode(config_from_values(DecodeConfig, values), given_sizes(args))
     for split, score in scores.items():
         print(f"{split}: {score}")
 

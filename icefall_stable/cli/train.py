@@ -23,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()
     add_flags(parser, TrainConfig, without)
     parser.add_argument("--config", type=Path, metavar="FILE", help="flags as JSON, such as a run's train-flags.json")
     parser.add_argument("--use-fp16", type=parse_bool, metavar="BOOL", help="true means --precision fp16")
+    parser.add_argument("--use-bf16", type=parse_bool, metavar="BOOL", help="true means --precision bf16")
+    for icefalls in ("--inf-check", "--use-attention-decoder"):  # the guard always does the first one's work
+        parser.add_argument(icefalls, type=parse_bool, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -36,8 +39,11 @@ def training_flags(args: argparse.Namespace) -> dict[str, Any]:
     known, in_file = training_flag_names(), read_flags_file(args.config) if getattr(args, "config", None) else {}
     given: dict[str, Any] = {name: value for name, value in in_file.items() if value is not None}
     given |= {name: value for name, value in given_flags(args).items() if name in known}
-    if args.use_fp16 and given.setdefault("precision", "fp16") != "fp16":
-        raise UserError(f"--use-fp16 true contradicts --precision {given['precision']}. Give only one of them.")
+    if getattr(args, "use_attention_decoder", None):
+        raise UserError("There is no attention decoder here. Leave --use-attention-decoder out.")
+    for name in ("fp16", "bf16"):
+        if getattr(args, f"use_{name}", None) and given.setdefault("precision", name) != name:
+            raise UserError(f"--use-{name} true contradicts --precision {given['precision']}. Give only one of them.")
     if args.use_fp16 is False:
         given.setdefault("precision", "fp32")
     return given

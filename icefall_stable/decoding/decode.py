@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from icefall_stable.checkpoint.averaging import CheckpointChoice
+from icefall_stable.checkpoint.sizes import check_sizes
 from icefall_stable.checkpoint.trained import CHECKPOINT_HELP, DEVICE_HELP, TrainedModel, choose_source, load_trained
 from icefall_stable.console import log_to_file, track
 from icefall_stable.data.config import DataConfig
@@ -24,10 +25,9 @@ from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.decoding.search.weights import files_of, load_fusion, weights_of
 from icefall_stable.decoding.segments import SegmentConfig, split_at_pauses
 from icefall_stable.decoding.tune import tune
-from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import Fbank
 from icefall_stable.features.front_end import FrontEnd
-from icefall_stable.options import config_values, flag_name, option
+from icefall_stable.options import config_values, option
 
 if TYPE_CHECKING:
     from icefall_stable.data.batch import Batch
@@ -56,13 +56,13 @@ class DecodeConfig:
     tune: bool = False  # first choose the search's weights on the dev splits, or on `source`
 
 
-def decode(config: DecodeConfig, expected_sizes: Mapping[str, int] | None = None) -> dict[str, Score]:
+def decode(config: DecodeConfig, expected_sizes: Mapping[str, object] | None = None) -> dict[str, Score]:
     """Score each split. `expected_sizes` are fields of its configuration that the checkpoint must agree with.
 
     A model of cased text has a second score for each, named like test-uncased.
     """
     trained, test_sets, data = _open(config)
-    _check_sizes(trained, expected_sizes or {})
+    check_sizes(trained, expected_sizes or {})
     if config.tune:
         search, fusion = tune(config.search, trained, _dev_sets(config, trained, data) if data else test_sets, data)
     else:
@@ -195,15 +195,6 @@ def _warn(split: str, names: Sequence[str], problem: str) -> None:
         shown = printable(", ".join(names[:_NAMED_IN_LOG]))
         more = f", and {len(names) - _NAMED_IN_LOG} more" if len(names) > _NAMED_IN_LOG else ""
         logger.warning("%s: %d utterance(s) %s: %s%s", split, len(names), problem, shown, more)
-
-
-def _check_sizes(trained: TrainedModel, expected_sizes: Mapping[str, int]) -> None:
-    for name, expected in expected_sizes.items():
-        if (actual := getattr(trained.model.config, name, None)) != expected:
-            raise UserError(
-                f"{flag_name(name)} is {expected}, but {trained.sources[-1]} has {actual}. "
-                "Leave the flag out: sizes are read from the checkpoint."
-            )
 
 
 def _output_names(search: SearchConfig, trained: TrainedModel) -> tuple[str, str]:

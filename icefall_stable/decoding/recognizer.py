@@ -29,7 +29,9 @@ class Recognizer:
         self.model = model.eval()
         self.searcher = Searcher(model, config, rnnt_type, fusion=fusion)
         self.front_end = model.encoder.front_end
-        self._tail_frames = round(config.tail_padding * self.front_end.frames_per_second)
+        self._tail_frames = max(
+            round(config.tail_padding * self.front_end.frames_per_second), model.encoder.tail_frames
+        )
         self._batch_frames = max_duration * self.front_end.frames_per_second
 
     def num_frames(self, feature_frames: int) -> int:
@@ -56,7 +58,7 @@ class Recognizer:
         device = next(self.model.parameters()).device
         padded = [self.front_end.with_tail(features, self._tail_frames) for features in utterances]
         lengths = torch.tensor([len(features) for features in padded])
-        return self.model.encoder(to_device(pad_sequence(padded, batch_first=True), device), lengths)
+        return self.model.encoder.forward_each(to_device(pad_sequence(padded, batch_first=True), device), lengths)
 
     def batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """Indices of the utterances that the encoder can take, longest first."""

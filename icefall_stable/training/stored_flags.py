@@ -13,6 +13,7 @@ from icefall_stable.checkpoint.training_data import TrainingData, find_moved_dat
 from icefall_stable.data.prepared import MANIFEST_FOLDER
 from icefall_stable.errors import UserError
 from icefall_stable.files import write_json
+from icefall_stable.model.families import family_of
 from icefall_stable.options import Flags, config_from_values, config_values
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
 
@@ -115,7 +116,8 @@ def flags_in(path: Path) -> Flags:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     defaults = config_from_values(TrainConfig, {"encoder": model.family})
-    recorded = {**vars(model), **contents, **dict.fromkeys(defaults.model.shape_flags())}
+    renamed = {} if "model_config" in contents else family_of(model).flags_from_icefall(contents)
+    recorded = {**vars(model), **contents, **renamed, **dict.fromkeys(defaults.model.shape_flags())}
     return {name: recorded.get(name, default) for name, default in config_values(defaults).items()}
 
 
