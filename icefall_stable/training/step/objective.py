@@ -114,11 +114,14 @@ class UtteranceLosses:
     """
 
     terms: Tensor
-    lattice: losses.TransducerLosses
+    lattice: losses.TransducerLosses | None  # None without a transducer
 
     @property
     def total(self) -> Tensor:
         return self.terms[0]
+
+
+_Terms = tuple[list[Tensor], Tensor | None, losses.TransducerLosses | None]  # the losses, CTC's logits, the lattice
 
 
 def ctc_frames_needed(tokens: Sequence[int]) -> int:
@@ -138,11 +141,32 @@ class Objective:
 
     def __call__(self, examples: Examples, step: int | None) -> UtteranceLosses:
         """The losses with the warm-up of `step`. Validation passes None."""
-        config, output = self.config, self.model.joiner.output_linear
+        config = self.config
         if config.use_cr_ctc:
             batch = replace(examples.batch, features=to_device(examples.batch.features, self.device))
             views = two_views(batch, config.view_masks, config.time_mask_ratio, step)
             examples = Examples(views, examples.tokens * 2)
+        with_heads = self._with_transducer if self.model.config.use_transducer else self._with_ctc_alone
+        terms, ctc_logits, lattice = with_heads(examples, step)
+        if not config.use_cr_ctc or ctc_logits is None:
+            return UtteranceLosses(torch.stack(terms), lattice)
+        frames = to_device(self._frames(examples), self.device)
+        consistency = consistency_losses(ctc_logits.float().log_softmax(dim=-1), frames)
+        terms[0] = terms[0] + min(1.0, config.warmup(step)) * config.cr_loss_scale * consistency
+        return UtteranceLosses(torch.stack(terms).unflatten(1, (2, -1)).mean(dim=1), lattice)
+
+    def _with_ctc_alone(self, examples: Examples, step: int | None) -> _Terms:
+        model, batch = self.model, examples.batch
+        assert model.ctc_output is not None
+        model.encoder.set_progress(Progress(step, self.config.warmup(step)))
+        with self._autocast():
+            logits = model.ctc_output(model.encoder(to_device(batch.features, self.device), batch.lengths)[0])
+        with losses.use_backend(self.config.loss_backend):
+            ctc = self._ctc_losses(logits, examples)
+        return [ctc, *[torch.zeros_like(ctc)] * 2, ctc], logits, None
+
+    def _with_transducer(self, examples: Examples, step: int | None) -> _Terms:
+        config, output = self.config, self.model.joiner.output_linear
         outputs = self.run_model(examples, step)
         with losses.use_backend(config.loss_backend):
             lattice = losses.transducer_losses(
@@ -165,18 +189,13 @@ class Objective:
                 activation=self.model.joiner.activation,
                 product_dtype=AUTOCAST_TYPES.get(self.precision) if self.device.type == "cuda" else None,
             )
-            ctc = self._ctc_losses(outputs, examples)
+            ctc = self._ctc_losses(outputs.ctc_logits, examples)
         total = (
             config.simple_scale_at(step) * lattice.simple
             + config.pruned_loss_scale(step) * lattice.pruned
             + config.ctc_loss_scale * ctc
         )
-        if not config.use_cr_ctc or outputs.ctc_logits is None:
-            return UtteranceLosses(torch.stack([total, lattice.simple, lattice.pruned, ctc]), lattice)
-        consistency = consistency_losses(outputs.ctc_logits.float().log_softmax(dim=-1), outputs.boundary[:, 3])
-        total = total + min(1.0, config.warmup(step)) * config.cr_loss_scale * consistency
-        terms = torch.stack([total, lattice.simple, lattice.pruned, ctc])
-        return UtteranceLosses(terms.unflatten(1, (2, -1)).mean(dim=1), lattice)
+        return [total, lattice.simple, lattice.pruned, ctc], outputs.ctc_logits, lattice
 
     def run_model(self, examples: Examples, step: int | None) -> ModelOutputs:
         model, batch = self.model, examples.batch
@@ -209,11 +228,11 @@ class Objective:
         boundary[:, 3] = self._frames(examples)
         return boundary
 
-    def _ctc_losses(self, outputs: ModelOutputs, examples: Examples) -> Tensor:
+    def _ctc_losses(self, logits: Tensor | None, examples: Examples) -> Tensor:
         """(N,) CTC losses. An utterance with too few frames, which screening has named, has no CTC term."""
-        if outputs.ctc_logits is None:
+        if logits is None:
             return torch.zeros(len(examples), device=self.device)
-        log_probs = outputs.ctc_logits.float().log_softmax(dim=-1).transpose(0, 1)
+        log_probs = logits.float().log_softmax(dim=-1).transpose(0, 1)
         frames, lengths = self._frames(examples), torch.tensor([len(row) for row in examples.tokens])
         ctc = losses.ctc_loss(log_probs, examples.decoder_input[:, 1:], frames, lengths, blank=BLANK, reduction="none")
         too_few_frames = torch.tensor([ctc_frames_needed(row) for row in examples.tokens]) > frames
