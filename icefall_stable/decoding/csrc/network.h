@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "runtime.h"
@@ -87,8 +88,14 @@ class Joiner {
     const float* am;  // (J,): the projected encoder output at the search's frame
   };
 
-  Joiner(const Network& network, const Options& options)
-      : network_(network), options_(options), tokens_(options.context_size) {}
+  Joiner(const Network& network, const Options& options, size_t num_searches)
+      : network_(network), options_(options), tokens_(options.context_size) {
+    size_t slots = 1;
+    while (options.fusion && slots < 4 * num_searches * options.width && slots * network.vocab_size < kMaxBonuses)
+      slots *= 2;
+    bonus_hashes_.resize(slots);
+    bonuses_.resize(slots * network.vocab_size);
+  }
 
   void answer(const std::vector<Request>& requests) {
     assign_rows(requests);
@@ -115,6 +122,7 @@ class Joiner {
  private:
   static constexpr size_t kChunk = 48;  // rows whose activations stay in cache together
   static constexpr size_t kMaxContexts = 4096;
+  static constexpr size_t kMaxBonuses = 1 << 20;
 
   const Network& network_;
   const Options& options_;
@@ -123,7 +131,8 @@ class Joiner {
   std::vector<size_t> row_of_;                  // for each request
   std::vector<size_t> offsets_;                 // in lm_, for each row
   std::vector<int32_t> tokens_;
-  std::vector<float> lm_, decoder_out_, hidden_, logits_, scores_, work_;
+  std::vector<float> lm_, decoder_out_, hidden_, logits_, scores_, work_, bonuses_;
+  std::vector<uint64_t> bonus_hashes_;  // of the states whose scores lie in each row of bonuses_
 
   static float* at_least(std::vector<float>& buffer, size_t size) {
     if (buffer.size() < size) buffer.resize(size);
@@ -151,11 +160,23 @@ class Joiner {
     const float* scores = log_probs;
     if (options_.fusion) {
       float* const fused = at_least(scores_, size);
-      options_.fusion.token_scores(request.path->states, size, fused, at_least(work_, size + 1));
-      for (int64_t symbol = 0; symbol < size; ++symbol) fused[symbol] += log_probs[symbol];
+      const float* const bonuses = token_bonuses(*request.path);
+      for (int64_t symbol = 0; symbol < size; ++symbol) fused[symbol] = log_probs[symbol] + bonuses[symbol];
       scores = fused;
     }
     best_choices(log_probs, scores, size, options_.num_choices, request.search->choices(*request.path));
+  }
+
+  // A path keeps its states for several frames, so their scores are kept too, in a slot that their hash picks.
+  const float* token_bonuses(const Path& path) {
+    const int64_t size = network_.vocab_size;
+    uint64_t hash = 1;
+    for (int64_t i = 0; i < options_.fusion.count; ++i) hash = hash_with(hash, path.states[i]);
+    const size_t slot = hash & (bonus_hashes_.size() - 1);
+    float* const bonuses = &bonuses_[slot * size];
+    if (std::exchange(bonus_hashes_[slot], hash) != hash)
+      options_.fusion.token_scores(path.states, size, bonuses, at_least(work_, size + 1));
+    return bonuses;
   }
 
   void run_decoder() {

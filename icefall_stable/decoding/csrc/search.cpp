@@ -28,7 +28,7 @@ EXPORT int advance_searches(Search** searches, const float* am, const int64_t* l
   return parallel_tasks(shares, [&](int64_t share) {
     std::vector<int64_t> first_frames;
     for (int64_t n = share; n < batch; n += shares) first_frames.push_back(searches[n]->frame());
-    Joiner joiner(network, searches[share]->options());
+    Joiner joiner(network, searches[share]->options(), first_frames.size());
     std::vector<Joiner::Request> requests;
     do {
       requests.clear();
