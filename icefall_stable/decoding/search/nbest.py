@@ -1,6 +1,6 @@
 """N-best lists: the different texts among a search's paths."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -30,12 +30,17 @@ class Nbest:
         return {"start": self.start, "end": self.end, "alternatives": [asdict(each) for each in self.alternatives]}
 
 
-def best_texts(
-    paths: Iterable[Candidate], tokenizer: Tokenizer, count: int, settled: Sequence[int] = ()
-) -> tuple[Alternative, ...]:
-    """Up to `count`. Paths that spell one text with different tokens count once. All follow the `settled` tokens."""
+def nbest_lists(
+    paths: Sequence[Candidate], tokenizer: Tokenizer, count: int, start: float, end: float, settled: Sequence[int] = ()
+) -> tuple[Nbest, ...]:
+    """A segment's list, or none if only one text is wanted. All paths follow the `settled` tokens.
+
+    Paths that spell one text with different tokens count once.
+    """
+    if count == 1 or not paths:
+        return ()
     texts: dict[str, Alternative] = {}
     for path in paths:
         text = tokenizer.decode([*settled, *path.hypothesis.tokens])
         texts.setdefault(text, Alternative(text, *(round(each, 4) for each in (path.score, path.log_prob, path.bonus))))
-    return tuple(texts.values())[:count]
+    return (Nbest(round(start, 2), round(end, 2), tuple(texts.values())[:count]),)
