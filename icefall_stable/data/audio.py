@@ -67,20 +67,21 @@ class _FfmpegReader:
         target = ["-vn", "-map_metadata", "-1", "-c:a", "pcm_f32be", "-f", "au", "pipe:1"]
         command = [self._program, "-nostdin", "-loglevel", "error", "-xerror", *before, *source, *after, *target]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process: Any = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log)
-        header = self._process.stdout.read(24)
+        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log)
+        self._output: Any = self._process.stdout
+        header = self._output.read(24)
         if len(header) < 24:
             self._check_status()
             raise RuntimeError("it has no sound")
         _, offset, _, _, self.samplerate, self.channels = np.frombuffer(header, ">u4").tolist()
-        self._process.stdout.read(offset - 24)
+        self._output.read(offset - 24)
 
     def skip_to(self, frame: int) -> None:
         self.close()
         self._start(frame / self.samplerate)
 
     def read(self, frames: int, **_: Any) -> np.ndarray:
-        if not (block := self._process.stdout.read(4 * self.channels * frames)):
+        if not (block := self._output.read(4 * self.channels * frames)):
             self._check_status()
         whole = len(block) // (4 * self.channels) * self.channels
         return np.frombuffer(block, ">f4", whole).astype(np.float32).reshape(-1, self.channels)

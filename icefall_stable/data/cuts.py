@@ -8,7 +8,7 @@ import itertools
 import os
 import zlib
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import lilcom
 import numpy as np
@@ -30,7 +30,7 @@ _FOLDERS_ABOVE = 4
 
 
 def cut_text(cut: Cut) -> str:
-    texts = [supervision.get("text") for supervision in spoken_supervisions(cut)]
+    texts: list[Any] = [supervision.get("text") for supervision in spoken_supervisions(cut)]
     if not texts or None in texts:
         raise ValueError("it has no transcript")
     return " ".join(texts)

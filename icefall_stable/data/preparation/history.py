@@ -107,9 +107,10 @@ class SplitHistory:
     @staticmethod
     def _keys_of(entry: Entry) -> list[int]:
         """From the surest sign of being the same utterance to the weakest: ids may be row numbers, and files move."""
-        cut = entry["cuts"][0]
-        place = (audio := _audio(cut)) and (Path(audio).parts[-2:], round(cut["start"], 2), cut["channel"])
-        signs = [(entry["id"], place, entry["digest"]), entry["digest"], place, (entry["id"], Path(audio or "").stem)]
+        name, sound, cut = entry["id"], entry["digest"], entry["cuts"][0]
+        audio = Path(_audio(cut) or name)
+        place = audio.parts[-2:], f"{cut['start']:.2f} {cut['duration']:.2f}", cut["channel"]
+        signs = [(name, place, sound), sound, (name, place), place, (name, audio.stem)]
         return [fingerprint(number, sign) for number, sign in enumerate(signs) if sign]
 
 

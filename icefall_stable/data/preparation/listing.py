@@ -67,7 +67,7 @@ def _names(utterance: Utterance) -> Iterator[str]:
     """Ids for an utterance that has none: its file's stem, and then with more and more of the folders above."""
     path = Path(utterance.audio or "")
     start = f"-{round(1000 * utterance.start):08d}" if utterance.start or utterance.duration is not None else ""
-    start += "".join(f"-ch{number}" for number in np.atleast_1d(utterance.channel) if number)
+    start += "".join(f"-ch{number}" for number in np.atleast_1d(utterance.channel or 0) if number)
     for depth in range(min(len(path.parts) - 1, 4)):
         yield "-".join([*path.parts[len(path.parts) - 1 - depth : -1], path.stem]) + start
     yield from (f"{path.stem}{start}-{number}" for number in itertools.count(2))

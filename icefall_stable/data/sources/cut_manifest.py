@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import soundfile
 
@@ -84,7 +85,8 @@ class _CutReader:
         supervisions = spoken_supervisions(cut)
         speakers = {str(one.get("speaker") or "") for one in supervisions}
         by_model = any((one.get("custom") or {}).get("labelled_by") == "model" for one in supervisions)
-        fields = {"id": str(cut["id"]), "text": cut_text(cut), "split": self._split, "model_labelled": by_model}
+        fields: dict[str, Any] = {"id": str(cut["id"]), "text": cut_text(cut), "split": self._split}
+        fields["model_labelled"] = by_model
         fields["speaker"] = (speakers.pop() or None) if len(speakers) == 1 else None
         stored = cut | {"manifest_dir": str(self._folder)}
         has_features = any(track.get("features") for _, track in audible_tracks(cut))
