@@ -82,7 +82,8 @@ def _read_tokenizer(path: Path, vocab_size: int) -> bytes:
 
 
 def _describe(path: Path, report: HealthReport, clamp: tuple[float, float], show_all: bool) -> str:
-    config = report.config
+    config, against = report.config, "the model's own limits" if report.limits else "the clamp"
+    clamp = report.limits or clamp
     progress = "".join(f", {key} {value}" for key in ("epoch", "step") if (value := getattr(report, key)) is not None)
     statuses = ", ".join(f"{count} {status}" for status, count in Counter(s.status for s in report.scales).items())
     ordered = sorted(report.scales, key=lambda scale: scale.value if scale.status != "not finite" else math.inf)
@@ -95,7 +96,7 @@ def _describe(path: Path, report: HealthReport, clamp: tuple[float, float], show
     return "\n".join(
         [
             f"{path}: {config.describe()}, {config.vocab_size} tokens, {report.num_parameters:,} parameters{progress}",
-            f"{len(ordered)} log-scales against the clamp [{clamp[0]:g}, {clamp[1]:g}]: {statuses}\n",
+            f"{len(ordered)} log-scales against {against} [{clamp[0]:g}, {clamp[1]:g}]: {statuses}\n",
             format_table(["Log-scale", "Value", "Status", "RMS of weights", "Room before overflow"], rows) + "\n",
             _verdict(report),
         ]
