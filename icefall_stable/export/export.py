@@ -17,6 +17,7 @@ from icefall_stable.checkpoint.trained import BPE_MODEL_HELP, CHECKPOINT_HELP, T
 from icefall_stable.checkpoint.tuned import copy_tuned
 from icefall_stable.errors import UserError
 from icefall_stable.export.bpe_vocab import bpe_vocab
+from icefall_stable.features.fbank import Fbank
 from icefall_stable.files import PARTIAL_PREFIX, write_json, write_text
 from icefall_stable.model.encoder import StreamingEncoder, choose_chunking
 from icefall_stable.model.families import family_of
@@ -32,7 +33,6 @@ _FOR_ICEFALL = "pretrained-icefall.pt"
 # Largest accepted |ONNX - PyTorch| / |PyTorch|. A graph that is wrong, not merely rounded, is off by about 1.
 _FLOAT_TOLERANCE = 1e-3
 _INT8_TOLERANCE = 0.25
-_MAX_GRAPH_BYTES = 2**31  # a limit of the file format
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,12 @@ def _write_onnx(trained: TrainedModel, record: dict[str, Any], folder: Path, con
     """Returns each file's error against PyTorch."""
     from icefall_stable.export import onnx_graphs
 
-    if sum(4 * weight.numel() for weight in trained.model.encoder.parameters()) >= _MAX_GRAPH_BYTES:
-        raise UserError("The encoder is larger than the 2 GB that one ONNX file holds. Give --onnx false.")
+    if not isinstance(front_end := trained.model.encoder.front_end, Fbank):
+        logger.warning(
+            "sherpa-onnx cannot run these ONNX files, as it gives such a transducer Kaldi's features, not %s. "
+            "Run them with onnxruntime, on the features that the encoder's metadata describes.",
+            front_end.name,
+        )
     variant = onnx_graphs.Variant(_streams(trained.model, config.streaming), _uses_ctc(trained.model, config.onnx_head))
     suffix = variant.format_of(trained.model).suffix
     paths = {part: folder / f"{part}-{trained.name}{suffix}.onnx" for part in variant.parts}

@@ -7,6 +7,7 @@ import copy
 import inspect
 import itertools
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,8 +18,11 @@ import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from icefall_stable.constants import BLANK
+from icefall_stable.constants import BLANK, SAMPLE_RATE
+from icefall_stable.features.fbank import FRAME_SHIFT, Fbank
+from icefall_stable.features.front_end import FrontEnd
 from icefall_stable.model.families import family_of
 from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.onnx_format import OnnxFormat
@@ -26,10 +30,12 @@ from icefall_stable.model.scaled import Scaled
 from icefall_stable.model.transducer import Transducer
 
 _OPSET = 13
+_MAX_GRAPH_BYTES = 2e9  # one file holds 2 GiB, so larger weights go into a file beside it
 
 # Feature frames of each utterance in a batch. The checks also include the shortest possible, and each length modulo 4.
 _TRACED_LENGTHS = (100, 80)
 _CHECKED_LENGTHS = ((53,), (415, 202, 36))
+_SHORT_AUDIO = 7  # stands in for the shortest with another front end, where all these lengths count 10 ms of audio
 # For a stream: the size of the batch, and the chunks that have gone before.
 _TRACED_STREAM = (2, 1)
 _CHECKED_STREAMS = ((1, 0), (3, 2), (4, 9))
@@ -139,22 +145,25 @@ def write_graphs(
     # The tracing exporter is the one that every supported torch has, and it needs no further package.
     tracing = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     for part, graph in _graphs(_with_folded_scales(model), variant).items():
-        with torch.no_grad(), plain_layers(), warnings.catch_warnings():
+        path = paths[part]
+        scratch = tempfile.TemporaryDirectory(dir=path.parent)  # of a large graph, torch writes a file for each weight
+        with scratch as folder, torch.no_grad(), plain_layers(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they warn of what might be baked in; `largest_error` finds out
             torch.onnx.export(
                 graph.module.eval(),
                 example[part][0],
-                str(paths[part]),
+                str(Path(folder, path.name)),
                 opset_version=_OPSET,
                 input_names=list(graph.inputs),
                 output_names=list(graph.outputs),
                 dynamic_axes=graph.inputs | graph.outputs,
                 **tracing,  # type: ignore[arg-type]
             )
-        proto = onnx.load(paths[part])
+            proto = onnx.load(Path(folder, path.name))
         _declare_shapes(proto, graph.outputs, example[part][1])
         onnx.helper.set_model_props(proto, {key: str(value) for key, value in {**graph.metadata, **metadata}.items()})
-        onnx.save(proto, paths[part])
+        is_large = sum(4 * weight.numel() for weight in graph.module.parameters()) > _MAX_GRAPH_BYTES
+        onnx.save(proto, path, save_as_external_data=is_large, location=f"{path.name}.data")
 
 
 def _declare_shapes(proto: onnx.ModelProto, outputs: Axes, examples: Tensors) -> None:
@@ -188,6 +197,7 @@ def write_int8(source: Path, target: Path) -> None:
 def check_cases(model: Transducer, variant: Variant = _OFFLINE) -> list[Case]:
     """Inputs with other batch sizes and lengths than were traced, and what PyTorch makes of them."""
     shortest = next(frames for frames in itertools.count(1) if model.encoder.output_frames(frames) > 0)
+    shortest = shortest if isinstance(model.encoder.front_end, Fbank) else _SHORT_AUDIO
     shapes = _CHECKED_STREAMS if variant.streaming else ((shortest,), *_CHECKED_LENGTHS)
     return [_make_case(model, variant, shape) for shape in shapes]
 
@@ -219,6 +229,8 @@ def _make_case(model: Transducer, variant: Variant, shape: tuple[int, ...]) -> C
     encoder = _graphs(model, variant)[first].module
     if isinstance(encoder, _StreamingEncoder):
         inputs = _stream_inputs(encoder, shape[0], shape[1], generator)
+    elif not isinstance(model.encoder.front_end, Fbank):
+        inputs = _features_of_a_buzz(model.encoder.front_end, shape, generator)
     else:
         inputs = _like_speech(len(shape), max(shape), model.encoder.front_end.dim, generator), torch.tensor(shape)
     encoded = encoder(*inputs)
@@ -249,6 +261,16 @@ def _like_speech(batch: int, frames: int, dim: int, generator: torch.Generator) 
     coarse = torch.randn(batch, 1, frames // 8 + 2, 8, generator=generator)
     smooth = nn.functional.interpolate(coarse, (frames, dim), mode="bilinear")[:, 0]
     return -9 + 4 * smooth + torch.randn(smooth.shape, generator=generator)
+
+
+def _features_of_a_buzz(front_end: FrontEnd, lengths: tuple[int, ...], generator: torch.Generator) -> Tensors:
+    """Only the front end knows the range of its features, so it is given a sound whose pitch and level change."""
+    rows = []
+    for length in lengths:
+        time = torch.arange(round(length * FRAME_SHIFT * SAMPLE_RATE)) / SAMPLE_RATE
+        buzz = (150 * time + (7 * time).sin()).frac() * (9 * time).sin()
+        rows.append(front_end((0.1 * buzz + 0.003 * torch.randn(len(time), generator=generator)).numpy()))
+    return pad_sequence(rows, batch_first=True), torch.tensor([len(row) for row in rows])
 
 
 @torch.no_grad()
