@@ -1,0 +1,133 @@
+"""A Zipformer in the real trainer, and in the commands that follow it."""
+
+import runpy
+import shlex
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+
+from icefall_stable import load_model
+from icefall_stable.checkpoint.contents import model_contents, read_checkpoint, write_checkpoint
+from icefall_stable.checkpoint.health import check_health
+from icefall_stable.cli.main import main
+from icefall_stable.decoding.recognizer import Recognizer
+from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.model.zipformer.exchange import to_icefall
+from icefall_stable.training.plan import plan_run
+from tests.model.zipformer.helpers import make_features, make_model
+from tests.training.runs import ROOT, finish, start_process
+
+SIZES = "--downsampling-factor 1,2 --num-encoder-layers 1 --encoder-dim 16,24 --feedforward-dim 16 --num-heads 2"
+SIZES += " --cnn-module-kernel 5 --decoder-dim 16 --joiner-dim 16"
+RUN = f"--encoder zipformer {SIZES} --embed-channels 8 --causal 1 --chunk-size 8,-1 --num-epochs 2 --max-duration 8"
+RUN += " --save-every-n 3 --average-period 2 --warm-step 4 --tensorboard 0 --device cpu"
+
+
+def folders(data_dir, exp_dir):
+    return ["--data-dir", str(data_dir), "--exp-dir", str(exp_dir)]
+
+
+def trained_state(path):
+    contents = read_checkpoint(path)
+    return contents["model"], contents["model_avg"], contents["optimizer"]["state"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tones, tmp_path_factory):
+    exp_dir = tmp_path_factory.mktemp("unbroken")
+    assert main(["train", *folders(tones, exp_dir), *RUN.split()]) == 0
+    return exp_dir
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tones, tmp_path, unbroken):
+    flags = *folders(tones, tmp_path), *RUN.split()
+    finish(start_process("-m", "tests.training.faulty_train", "sigkill", 5, 0, *flags), status=-signal.SIGKILL)
+    assert not (tmp_path / "epoch-2.pt").exists()
+    assert main(["train", "--exp-dir", str(tmp_path), "--num-heads", "2,2"]) == 0
+    torch.testing.assert_close(*(trained_state(exp / "epoch-2.pt") for exp in (tmp_path, unbroken)), rtol=0, atol=0)
+
+
+def test_a_run_that_icefall_began_goes_on_with_its_optimizer(tones, tmp_path, unbroken):
+    ours = read_checkpoint(unbroken / "epoch-1.pt")
+    theirs = {"model": to_icefall(ours["model"]), "optimizer": ours["optimizer"], "base_lr": 0.02, "num_heads": "2"}
+    theirs |= {"batch_idx_train": ours["batch_idx_train"], "ctc_loss_scale": 0.2, "use_ctc": False, "lr_epochs": 3.5}
+    write_checkpoint(tmp_path / "epoch-1.pt", theirs)
+    assert main(["train", *folders(tones, tmp_path), "--num-epochs", "2", "--tensorboard", "0"]) == 0
+    final = read_checkpoint(tmp_path / "epoch-2.pt")
+    assert (final["initial_lr"], final["loss_warmup"], final["ctc_loss_scale"]) == (0.02, "linear", 0)
+    assert final["optimizer"]["state"][0]["step"] == final["batch_idx_train"]
+
+
+def test_fine_tuning_starts_past_the_schedules_at_icefalls_rate(tones, tmp_path, unbroken):
+    shutil.copy(unbroken / "epoch-2.pt", tmp_path / "start.pt")
+    flags = "--init-from", str(tmp_path / "start.pt"), "--max-steps", "1", "--train-encoder-layers", "1"
+    assert main(["train", *folders(tones, tmp_path / "exp"), *flags]) == 0
+    start, tuned = load_model(tmp_path / "start.pt"), load_model(path := tmp_path / "exp" / "checkpoint-1.pt")
+    assert read_checkpoint(path)["initial_lr"] == pytest.approx(0.0045)
+    assert tuned.config.batch_count(1) == 1e5 and tuned.config.chunk_size == "8,-1"
+    weights = [[stack.state_dict() for stack in model.encoder.encoders] for model in (start, tuned)]
+    assert [all(map(torch.equal, a.values(), b.values())) for a, b in zip(*weights, strict=True)] == [True, False]
+
+
+def test_defaults_follow_the_corpus_and_size_flags_change_icefalls_model(tones, tmp_path):
+    flags = {"data_dir": tones, "exp_dir": tmp_path, "encoder": "zipformer"}
+    small, sized = plan_run(flags), plan_run(flags | {"encoder_dim": "256"})
+    assert (small.model.model_size, sized.model.model_size) == ("zipformer-small", "zipformer-M")
+    assert (small.optim.optimizer_name, small.optim.clamp) == ("scaled-adam", None)
+    assert small.model.ref_duration < 1
+
+
+def run_script(monkeypatch, name, flags):
+    folder = ROOT / "egs" / "librispeech" / "zipformer"
+    monkeypatch.syspath_prepend(folder), monkeypatch.setattr(sys, "argv", [name, *shlex.split(flags)])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(folder / name), run_name="__main__")
+    return stop.value.code
+
+
+def test_icefalls_commands_for_cr_ctc_alone(tones, tmp_path, monkeypatch, capsys):
+    heads = f"{SIZES} --use-cr-ctc 1 --use-ctc 1 --use-transducer 0 --use-attention-decoder 0 --exp-dir {tmp_path}"
+    training = "--world-size 1 --num-epochs 1 --start-epoch 1 --use-fp16 0 --enable-spec-aug 0 --cr-loss-scale 0.2"
+    training += " --time-mask-ratio 2.5 --base-lr 0.04 --max-duration 20 --master-port 12345 --embed-channels 8"
+    assert run_script(monkeypatch, "train.py", f"{heads} {training} --data-dir {tones} --tensorboard 0") == 0
+    assert {name.split(".")[0] for name in read_checkpoint(tmp_path / "epoch-1.pt")["model"]} == {
+        "encoder",
+        "ctc_output",
+    }
+    chosen = f"{heads} --epoch 1 --avg 1 --use-averaged-model 0"
+    assert run_script(monkeypatch, "ctc_decode.py", f"{chosen} --decoding-method ctc-greedy-search") == 0
+    assert run_script(monkeypatch, "decode.py", f"{chosen} --decoding-method modified_beam_search") == 2
+    printed = capsys.readouterr()
+    assert "test: WER" in printed.out and "only a CTC head" in printed.err
+    assert run_script(monkeypatch, "export.py", f"{chosen} --causal False --chunk-size 16,32,64,-1") == 0
+    exported = read_checkpoint(tmp_path / "export" / "pretrained-icefall.pt")["model"]
+    write_checkpoint(tmp_path / "theirs.pt", {"model": exported})
+    assert not load_model(tmp_path / "theirs.pt").config.use_transducer
+
+
+def test_decoding_does_not_depend_on_the_batch():
+    recognizer, (features, lengths) = Recognizer(make_model(causal=True), SearchConfig()), make_features(120, 50)
+    utterances = [own[:length] for own, length in zip(features, lengths, strict=True)]
+    (together, _), (alone, frames) = recognizer.encode(utterances), recognizer.encode(utterances[1:])
+    assert frames.tolist() == [(50 + 30 - 5) // 4]  # with icefall's tail
+    torch.testing.assert_close(together[1, : len(alone[0])], alone[0], atol=2e-5, rtol=0)
+
+
+def test_inspect_names_what_is_wrong(unbroken, capsys):
+    assert main(["inspect", str(unbroken / "epoch-2.pt")]) == 0
+    printed = capsys.readouterr().out
+    assert "3 log-scales against the model's own limits [-1.5, 1.5]" in printed and "Healthy" in printed
+    contents, layer = model_contents(make_model(), None, None), "encoder.encoders.0.layers.0."
+    spoiled = {"norm.log_scale": 6, "bypass.bypass_scale": 3, "feed_forward1.in_proj.weight": 20}
+    spoiled |= {"self_attn1.out_proj.weight": 0, "norm.bias": 1e5}
+    for name, value in spoiled.items():
+        contents["model"][layer + name].fill_(value)
+    assert {problem.kind: problem.names for problem in check_health(contents).problems} == {
+        kind: [layer + name]
+        for kind, name in zip(
+            ("norm-scale", "bypass", "large-weights", "dead-weights", "fp16-overflow"), spoiled, strict=True
+        )
+    }
