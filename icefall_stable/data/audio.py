@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import soundfile
@@ -68,7 +68,7 @@ class _FfmpegReader:
         command = [self._program, "-nostdin", "-loglevel", "error", "-xerror", *before, *source, *after, *target]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log)
-        self._output: Any = self._process.stdout
+        self._output = cast(BinaryIO, self._process.stdout)
         header = self._output.read(24)
         if len(header) < 24:
             self._check_status()

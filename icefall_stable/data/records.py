@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from icefall_stable.console import format_table
@@ -35,6 +36,13 @@ class Utterance:
     model_labelled: bool = False  # a recognizer wrote the text, so it may be trained on but never scored against
     score: float | None = None  # as `align` writes it; NaN if it is not a number
     confidence: float | None = None  # as `transcribe` writes it
+
+    @property
+    def default_id(self) -> str:
+        """The audio file's stem, with the start in milliseconds and the channel if it is only a part of the file."""
+        start = f"-{round(1000 * self.start):08d}" if self.start or self.duration is not None else ""
+        channels = self.channel if isinstance(self.channel, Sequence) else [self.channel]
+        return Path(self.audio or "").stem + start + "".join(f"-ch{number}" for number in channels if number)
 
 
 @dataclass(frozen=True)

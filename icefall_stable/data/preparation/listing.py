@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from icefall_stable.data.records import USE_ALIGN, Problem, Record, Utterance
 from icefall_stable.data.text import normalize_text, uncertain_parts
 
@@ -65,9 +63,7 @@ def _text_problem(name: str, text: str, language: str, drop_uncertain: bool) -> 
 
 def _names(utterance: Utterance) -> Iterator[str]:
     """Ids for an utterance that has none: its file's stem, and then with more and more of the folders above."""
-    path = Path(utterance.audio or "")
-    start = f"-{round(1000 * utterance.start):08d}" if utterance.start or utterance.duration is not None else ""
-    start += "".join(f"-ch{number}" for number in np.atleast_1d(utterance.channel or 0) if number)
-    for depth in range(min(len(path.parts) - 1, 4)):
-        yield "-".join([*path.parts[len(path.parts) - 1 - depth : -1], path.stem]) + start
-    yield from (f"{path.stem}{start}-{number}" for number in itertools.count(2))
+    folders = Path(utterance.audio or "").parts[1:-1]
+    for depth in range(min(len(folders), 3) + 1):
+        yield "-".join([*folders[len(folders) - depth :], utterance.default_id])
+    yield from (f"{utterance.default_id}-{number}" for number in itertools.count(2))

@@ -65,6 +65,8 @@ class HoldOut:
         if has_trained and count < target / 3:
             notice = "The %s split gets only %d utterances, as the others may have been trained on. %s"
             logger.warning(notice, split, count, "--replace true draws the splits afresh.")
+        elif not sizes:
+            logger.warning("No text can be held out as a %s split; a model's never is. Give --%s-source.", split, split)
         elif not count:
             logger.warning("There is too little data to hold out a %s split.", split)
 

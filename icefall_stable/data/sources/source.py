@@ -74,7 +74,7 @@ def read_sources(source: Path, config: SourceConfig, scratch_dir: Path, as_store
     for record in itertools.chain(records, *(_in_split(split, reader.read(path)) for split, path in parts if path)):
         if isinstance(record, Utterance) and record.model_labelled and split_role(record.split or "train") != "train":
             detail = f"a model wrote its text, so it cannot be in {record.split}; have it checked, or train on it"
-            yield Problem(record.id or Path(record.audio or "").stem, "model-labelled", detail)
+            yield Problem(record.id or record.default_id, "model-labelled", detail)
         else:
             yield record
 
@@ -200,7 +200,7 @@ def _at_least(least: float, field: str, records: Iterator[Record], source: Path)
             any_value = True
             if not value >= least:
                 detail = f"{record.audio} from {record.start:g} s has the {field} {value:g}, not at least {least:g}"
-                record = Problem(record.id or Path(record.audio or "").stem, f"low-{field}", detail)
+                record = Problem(record.id or record.default_id, f"low-{field}", detail)
         yield record
     if not any_value:
         raise UserError(f"--min-{field} needs a column `{field}`, and {source} has none. Remove the flag.")
