@@ -76,6 +76,7 @@ def hotword_automaton(phrases: Iterable[Phrase], speller: Speller, default_weigh
     links = trie.suffix_links()
     for level in trie.levels:  # a phrase that ends inside another's path counts too
         earned[level] += earned[links[level]]
+    advance += earned.clip(max=0)  # a penalty falls on the last token, while the beam still has other choices
     parents, _ = trie.arcs_into(slice(1, len(trie)))
     ends_word = [token == END or speller.ends_word(token) for token in range(trie.num_symbols)]
     return Automaton(
@@ -102,7 +103,7 @@ def _phrase_trie(weights: Mapping[tuple[int, ...], float], vocab_size: int) -> t
     for depth in range(1, lengths.max() + 1):
         if depth > 1:
             nodes = trie.grow(nodes, tokens[places + depth - 1])
-        np.maximum.at(advance, nodes, depth * per_token)  # nothing is advanced on a negative weight
+        np.maximum.at(advance, nodes, depth * per_token)
         ended = lengths == depth
         earned[nodes[ended]] = depth * per_token[ended]
         nodes, places, lengths, per_token = (array[~ended] for array in (nodes, places, lengths, per_token))
