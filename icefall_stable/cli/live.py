@@ -87,7 +87,8 @@ class JsonPrinter:
         self._blank, self._partial = Transcript(source.path, 0.0, 0.0, (), channel=source.channel), ""
 
     def line(self, line: Transcript) -> None:
-        _write(json_line(replace(self._blank, duration=line.duration, words=line.words).to_dict() | {"final": True}))
+        final = replace(self._blank, duration=line.duration, words=line.words, nbest=line.nbest)
+        _write(json_line(final.to_dict() | {"final": True}))
         self._partial = ""
 
     def partial(self, stream: Stream) -> None:

@@ -131,6 +131,7 @@ def _check_flags(args: argparse.Namespace, several: bool) -> None:
             args.table and (args.out_dir or args.stream),
             "--table goes with neither --out-dir nor --stream. Leave one out.",
         ),
+        (args.nbest > 1 and not args.json, "Only --json shows the lists of --nbest. Add it."),
         (from_input and not args.stream, "Standard input (-) is read only with --stream. Add that, or name a file."),
         (
             from_input and (several or args.channel != "mix"),

@@ -200,3 +200,17 @@ def test_the_delay_of_words(tmp_path):
     ctm.write_text("a 1 soon 0.3 one\n")
     with pytest.raises(UserError, match="line 1"):
         read_ctm(ctm)
+
+
+def test_a_stream_takes_hotwords_and_ctc_rescoring_and_lists_its_best_texts(checkpoint):
+    def streamed(**search):
+        stream = Transcriber(checkpoint, nbest=3, ctc_weight=0.3, **search).stream()
+        stream.accept(np.concatenate([tone_audio(""), tone_audio(LINES[0])]))
+        return stream.finish()
+
+    plain, favoured = streamed(), streamed(hotwords=["one five :2", "three two"])
+    assert plain.text == favoured.text == LINES[0]
+    for transcript, bonus in ((plain, 0), (favoured, 4)):
+        best, *others = transcript.nbest[0].alternatives
+        assert (best.text, best.bonus, len(others)) == (LINES[0], bonus, 2)
+    assert "FIVE" not in streamed(hotwords=["five :-20"]).text

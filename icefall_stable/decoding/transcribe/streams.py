@@ -10,7 +10,8 @@ from icefall_stable.constants import SAMPLE_RATE
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.decoding.chunks import streaming_encoder
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
-from icefall_stable.decoding.search.config import Hypothesis
+from icefall_stable.decoding.search.config import Candidate, Hypothesis
+from icefall_stable.decoding.search.nbest import nbest_lists
 from icefall_stable.decoding.segments import SegmentConfig
 from icefall_stable.decoding.transcribe.chunker import Chunker
 from icefall_stable.decoding.transcribe.recordings import MOST_CHANNELS, mono_samples
@@ -63,9 +64,13 @@ class Stream:
         if self._chunker.num_frames is None:
             self._chunker.end()
             _run([self])
-            self._end_line(len(self._line.tokens))
+            self._end_sentence()
         words = tuple(word for line in self._lines for word in line.words)
-        return Transcript(None, self.seconds, 0.0, words, tuple(line.segments[0] for line in self._lines))
+        passages, nbest = (
+            [line.segments[0] for line in self._lines],
+            [each for line in self._lines for each in line.nbest],
+        )
+        return Transcript(None, self.seconds, 0.0, words, tuple(passages), nbest=tuple(nbest))
 
     @property
     def seconds(self) -> float:
@@ -82,13 +87,13 @@ class Stream:
     def _read_search(self) -> None:
         now = self._search.num_frames
         self._settled = _joined(self._settled, self._search.settle(now - round(_DOUBT_SECONDS / self._frame_seconds)))
-        if (rest := self._search.best()) is None:
+        if (rest := self._search.best(ended=False)) is None:
             raise UserError(f"The stream, at {(self._earlier_frames + now) * self._frame_seconds:.2f} s: {NOT_FINITE}.")
         self._line = line = _joined(self._settled, rest)
         if not line.tokens:
             return
         if (now - line.frames[-1]) * self._frame_seconds >= LAST_TOKEN_SECONDS + self._config.min_pause:
-            self._end_line(len(line.tokens))
+            self._end_sentence()
             self._earlier_frames, self._search = self._earlier_frames + now, self._recognizer.searcher.start()
         elif (now - line.frames[0]) * self._frame_seconds > self._config.max_segment:
             self._end_line(self._last_word())
@@ -97,8 +102,14 @@ class Stream:
         """Where among the settled tokens the last word begins. It may still grow."""
         return max(word_edges(self._settled.tokens, self._tokenizer), default=0)
 
-    def _end_line(self, num_tokens: int) -> None:
-        line = self._line.part(0, num_tokens)
+    def _end_sentence(self) -> None:
+        """Only now are the paths ranked with the sentence's end and by the CTC head."""
+        if paths := self._search.nbest():
+            self._line = _joined(self._settled, paths[0].hypothesis)
+        self._end_line(len(self._line.tokens), paths)
+
+    def _end_line(self, num_tokens: int, paths: Sequence[Candidate] = ()) -> None:
+        line, settled = self._line.part(0, num_tokens), self._settled.tokens
         self._settled, self._line = self._settled.part(num_tokens), self._line.part(num_tokens)
         start = self._earlier_frames * self._frame_seconds
         end = start + (self._line.frames or [self._search.num_frames])[0] * self._frame_seconds
@@ -106,7 +117,9 @@ class Stream:
             start, end = min(start, self.seconds), min(end, self.seconds)
         if words := tuple(timed_words(line, self._tokenizer, start, end, self._frame_seconds)):
             passage = passage_of(words, words[0].start, words[-1].end)
-            self._lines.append(Transcript(None, round(end, 2), 0.0, words, (passage,)))
+            count = self._recognizer.searcher.config.nbest
+            nbest = nbest_lists(paths, self._tokenizer, count, passage.start, passage.end, settled)
+            self._lines.append(Transcript(None, round(end, 2), 0.0, words, (passage,), nbest=nbest))
 
 
 def accept_together(streams: Sequence[Stream], pieces: Sequence[np.ndarray | Tensor], sample_rate: int) -> None:

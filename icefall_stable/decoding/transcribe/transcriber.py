@@ -18,6 +18,8 @@ from icefall_stable.data.records import printable
 from icefall_stable.decoding.chunks import ChunkConfig
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.decoding.search.nbest import Nbest, nbest_lists
+from icefall_stable.decoding.search.weights import load_fusion
 from icefall_stable.decoding.segments import FRAMES_PER_SECOND, Segment, SegmentConfig
 from icefall_stable.decoding.transcribe.recordings import (
     MOST_CHANNELS,
@@ -53,6 +55,7 @@ class _Recording:
     channel: int | None
     words: list[Word] = field(default_factory=list)
     passages: list[Passage] = field(default_factory=list)
+    nbest: list[Nbest] = field(default_factory=list)
     frames: int = 0
     silent_frames: int = 0
     error: str | None = None
@@ -61,7 +64,7 @@ class _Recording:
         if self.error is not None:
             return Failure(self.path, self.error)
         seconds = self.frames / FRAMES_PER_SECOND, self.silent_frames / FRAMES_PER_SECOND
-        return Transcript(self.path, *seconds, tuple(self.words), tuple(self.passages), self.channel)
+        return Transcript(self.path, *seconds, tuple(self.words), tuple(self.passages), self.channel, tuple(self.nbest))
 
 
 class Transcriber:
@@ -85,7 +88,8 @@ class Transcriber:
         search_config, self._segment_config = SearchConfig(**search), SegmentConfig(max_segment, min_pause)
         trained = load_file_or_folder(checkpoint, bpe_model, device)
         choose_chunking(trained.model.encoder, *astuple(ChunkConfig(chunk_size, left_context_frames)))
-        self._recognizer = Recognizer(trained.model, search_config, trained.rnnt_type, _BATCH_SECONDS)
+        search_config, fusion = load_fusion(search_config, trained)
+        self._recognizer = Recognizer(trained.model, search_config, trained.rnnt_type, _BATCH_SECONDS, fusion)
         self._tokenizer = trained.tokenizer
         self._frame_seconds = trained.model.encoder.subsampling_factor / self._recognizer.front_end.frames_per_second
 
@@ -164,12 +168,14 @@ class Transcriber:
             recording.error = str(error)
 
     def _decode(self, pool: list[tuple[_Recording, Segment, Tensor]]) -> None:
-        hypotheses = self._recognizer.recognize([model_input for *_, model_input in pool])
-        for (recording, segment, _), hypothesis in zip(pool, hypotheses, strict=True):
+        config = self._recognizer.searcher.config
+        found = self._recognizer.nbest([model_input for *_, model_input in pool], config.width)
+        for (recording, segment, _), paths in zip(pool, found, strict=True):
             start, end = segment.seconds
-            if hypothesis is None:
+            recording.nbest += nbest_lists(paths, self._tokenizer, config.nbest, start, end)
+            if not paths:
                 recording.error = f"{recording.path or 'The audio'}, from {start:.2f} s: {NOT_FINITE}."
-            elif words := list(timed_words(hypothesis, self._tokenizer, start, end, self._frame_seconds)):
+            elif words := list(timed_words(paths[0].hypothesis, self._tokenizer, start, end, self._frame_seconds)):
                 recording.words += words
                 recording.passages.append(passage_of(words, start, end))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from icefall_stable.decoding.search.nbest import Nbest
 from icefall_stable.decoding.transcribe import subtitles, word_times
 from icefall_stable.decoding.transcribe.words import Word, text_of, timed_words
 
@@ -40,6 +41,7 @@ class Transcript:
     words: tuple[Word, ...]
     segments: tuple[Passage, ...] = ()
     channel: int | None = None  # None for the mean of all
+    nbest: tuple[Nbest, ...] = ()  # a list for each decoded segment, if more than one text was asked for
 
     @property
     def text(self) -> str:
@@ -57,6 +59,7 @@ class Transcript:
                 {"word": word.text, "start": word.start, "end": word.end, "confidence": word.confidence}
                 for word in self.words
             ],
+            **({"nbest": [each.to_dict() for each in self.nbest]} if self.nbest else {}),
         }
 
     def to_srt(self) -> str:
