@@ -8,8 +8,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from icefall_stable.checkpoint.contents import model_from_checkpoint, read_checkpoint, write_checkpoint
 from icefall_stable.experiments.faults import FAULTS, Fault, Injector
+from icefall_stable.training.guard.decisions import Action, Guard, GuardConfig
 from icefall_stable.training.guard.incidents import read_incidents
-from icefall_stable.training.guard.triage import outliers
+from icefall_stable.training.guard.triage import RankReport, outliers
+from icefall_stable.training.step.metrics import Totals
 from icefall_stable.training.trainer import TrainingStopped
 from tests.data.corpus import write_prepared
 from tests.training.runs import (
@@ -147,6 +149,14 @@ def test_divergence_that_only_the_loss_shows_is_rolled_back(tones, tmp_path):
     assert [incident.step for incident in rollbacks] == [114]
     assert "weights of step 100" in rollbacks[0].detail
     assert not any(incident.blamed for incident in incidents)
+
+
+def test_a_model_with_only_a_ctc_head_is_judged_by_that_loss():
+    guard = Guard(GuardConfig(patience=2))
+    reports = [RankReport(totals=Totals(loss, ctc_loss=loss, frames=10, utterances=1)) for loss in [5] * 6 + [40] * 2]
+    *earlier, last = (guard.decide([report]) for report in reports)
+    assert {decision.action for decision in earlier} == {Action.APPLY}
+    assert last.action is Action.ROLL_BACK and "a CTC loss of 4 per frame" in last.reason
 
 
 def test_a_save_between_a_divergence_and_its_rollback_holds_healthy_weights(tones, tmp_path):

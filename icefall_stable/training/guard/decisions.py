@@ -144,16 +144,16 @@ class Guard:
         for report in reports:
             if report.suspects_model:
                 return f"{report.incidents[-1].kind} ({report.incidents[-1].detail})"
-        loss = totals.per_frame().get("simple_loss", -math.inf)
+        name, loss = _watched_loss(totals)
         if loss > max(_DIVERGED_LOSS_FACTOR * self.best_loss, self.best_loss + _DIVERGED_LOSS_MARGIN):
-            return f"a simple loss of {loss:.3g} per frame where {self.best_loss:.3g} was usual"
+            return f"a {name} loss of {loss:.3g} per frame where {self.best_loss:.3g} was usual"
         return None
 
     def _learn(self, reports: Sequence[RankReport], totals: Totals) -> None:
         self.unhealthy_steps = 0
         if norm := max(report.gradient_norm for report in reports):
             self.norms.append(norm)
-        self.losses.append(totals.per_frame()["simple_loss"])
+        self.losses.append(_watched_loss(totals)[1])
         if len(self.losses) >= _STEPS_FOR_A_BASELINE:
             self.best_loss = min(self.best_loss, median(self.losses))
 
@@ -164,6 +164,14 @@ class Guard:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, deque(value, maxlen=_HISTORY) if isinstance(value, list) else value)
+
+
+def _watched_loss(totals: Totals) -> tuple[str, float]:
+    """The loss per frame that shows divergence: one that no warm-up weighs. A model may have only a CTC head."""
+    losses = totals.per_frame()
+    if not totals.simple_loss and totals.ctc_loss:
+        return "CTC", losses.get("ctc_loss", -math.inf)
+    return "simple", losses.get("simple_loss", -math.inf)
 
 
 def _skip_cause(reports: Sequence[RankReport], totals: Totals) -> str:
