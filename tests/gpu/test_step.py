@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from icefall_stable.data.batch import Batch
 from icefall_stable.experiments.launch_count import NO_TENSOR_CORES, counting
@@ -13,9 +14,13 @@ from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.speed import tune_gpu
 from icefall_stable.optim import Eve
 from icefall_stable.training.state.snapshots import on_cpu
+from icefall_stable.training.step import exchange
 from icefall_stable.training.step.objective import Examples, LossConfig, Objective
+from icefall_stable.training.step.passes import Passes
+from icefall_stable.training.step.ranks import Ranks
 from icefall_stable.transfer import sent_ahead, to_device
 from tests.model.models import make_batch, make_model
+from tests.training.two_ranks_exchange import examples_of
 
 GPU = torch.device("cuda", 0)
 NO_DRAWS_ON_THE_DEVICE = {"dropout": 0.0, "aux_layer_period": 0}
@@ -130,6 +135,37 @@ def test_eighteen_layers_take_at_most_3500_launches(monkeypatch):
     sizes = {"encoder_dim": 16, "nhead": 2, "dim_feedforward": 16, "precision": "bf16", "ctc_loss_scale": 0}
     one, five = (counts_of_a_step(num_encoder_layers=count, **sizes).total_launches for count in (1, 5))
     assert one + 17 * (five - one) / 4 <= 3500
+
+
+def test_grouped_weights_still_let_the_exchange_start_early(monkeypatch):
+    """With torch's stand-in for a process group, which sends nothing. test_pieces.py has real ranks on the CPU."""
+    fake_pg = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
+    monkeypatch.setattr(scaled_groups, "_GROUP_ELEMENTS", 3000)
+    monkeypatch.setattr(Ranks, "wait", lambda *_: None)  # the stand-in's work never says that it is complete
+    monkeypatch.setattr(exchange, "_LEAST_ELEMENTS", 100)
+    monkeypatch.setattr(exchange, "_BUCKET_MEGABYTES", 0.004)
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1000)
+    model, sent_early = make_model(num_encoder_layers=3).to(GPU).train(), []
+    passes = Passes(Objective(model, LossConfig(), "bf16"))
+    passes.run(examples_of(0), None, seed=0)
+    wanted = [gradient.cpu() / 2 for gradient in passes.gradients()]
+    passes.clear_gradients()
+    dist.init_process_group("fake", store=fake_pg.FakeStore(), rank=0, world_size=1)
+    try:
+        passes.exchange = averager = exchange.GradientExchange(
+            passes.parameters, Ranks(0, 2, own_group=dist.group.WORLD)
+        )
+        model.encoder.encoder_embed.out_norm.register_full_backward_hook(
+            lambda *_: sent_early.append(len(averager._works))
+        )
+        averager.begin()
+        passes.run(examples_of(0), None, seed=0)
+        assert not averager.send_rest()
+        averager.finish(any_outdated=False)
+    finally:
+        dist.destroy_process_group()
+    assert sent_early[0] >= len(averager._buckets) / 2
+    assert distance(*(torch.cat([one.cpu().flatten() for one in side]) for side in (passes.gradients(), wanted))) < 0.01
 
 
 def test_a_snapshot_is_a_copy_that_waits_once_for_each_type():

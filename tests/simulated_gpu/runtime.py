@@ -47,7 +47,9 @@ class Stream(torch.Stream):
         pass
 
     def record_event(self, event=None):
-        return event or Event()
+        event = event or Event()
+        event.record(self)
+        return event
 
     def synchronize(self):
         finish_copies()
@@ -81,6 +83,7 @@ def install(emulated_library):
     torch.cuda.Event, torch.cuda.Stream = Event, Stream
     torch.cuda.device = torch.cuda.stream = _Selection
     torch.tensor, torch.as_tensor = _made_on_host(torch.tensor), _made_on_host(torch.as_tensor)
+    torch.distributed.Logger.set_runtime_stats_and_log = lambda _: None  # DDP's timer needs real events
     _emulate_libraries(emulated_library)
 
 
