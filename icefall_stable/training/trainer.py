@@ -55,6 +55,8 @@ class Trainer:
         check_tokenizer_spells(self.data, self.tokenizer, start)
         self.step = self._build_step()
         self.dev_errors = DevErrors(self.step, self.data, self.tokenizer)
+        for data, split in self.dev_errors.sets.values():
+            data.cuts(split)  # this writes its index, for which the disk may be too full later
         self.loader = TrainLoader(
             self.data,
             config.loader_config,
