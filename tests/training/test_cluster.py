@@ -6,6 +6,7 @@ import os
 import pty
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from functools import partial
@@ -23,7 +24,7 @@ from icefall_stable.training.cluster.placement import find_placement, first_host
 from icefall_stable.training.cluster.watchdog import RankLost, Stalled
 from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.launch import train
-from tests.training.runs import after_each_step, assert_identical, log_text, run, small_config
+from tests.training.runs import ROOT, after_each_step, assert_identical, log_text, run, small_config
 
 FORKS = multiprocessing.get_context("forkserver")
 
@@ -139,6 +140,18 @@ def test_a_job_that_is_suspended_for_longer_than_its_time_outs_goes_on(tones, tm
     time.sleep(4)
     os.kill(process.pid, signal.SIGCONT)
     assert exit_status(process) == 0
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts", "requeued"), [(138, 0, True), (75, 3, True), (138, 50, False), (0, 0, False), (2, 0, False)]
+)
+def test_the_manuals_batch_script_requeues_only_what_can_go_on(status, restarts, requeued):
+    script = (ROOT / "docs/clusters.md").read_text().split("```bash\n")[1].split("```")[0]
+    slurm = (
+        f'SLURM_JOB_ID=7 SLURM_RESTART_COUNT={restarts}; srun() {{ return {status}; }}; scontrol() {{ echo "$@"; }}\n'
+    )
+    done = subprocess.run(["bash", "-c", slurm + script], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (status, "requeue 7\n" * requeued)
 
 
 def test_a_rank_that_never_comes_is_named(tones, tmp_path, monkeypatch):
