@@ -15,9 +15,9 @@ _STATES = {
     "unknown": "has no record of its starts and ends",
 }
 _BEST = {
-    "training loss": ("best_train_loss", "best_train_epoch", ".4g"),
-    "dev loss": ("best_valid_loss", "best_valid_epoch", ".4g"),
-    "dev error rate": ("best_valid_wer", "best_valid_wer_epoch", ".2f"),
+    "training loss": ("best_train_loss", "best_train_epoch", "{:.4g}"),
+    "dev loss": ("best_valid_loss", "best_valid_epoch", "{:.4g}"),
+    "dev error rate": ("best_valid_wer", "best_valid_wer_epoch", "{:.2f}%"),
 }
 
 
@@ -32,8 +32,9 @@ def _state(exp_dir: Path, history: History) -> str:
         return f"{exp_dir} is running, as {printable(history.running_as)}."
     headline = f"{exp_dir} {_STATES.get(history.state, f'has stopped ({history.state})')}."
     reasons = history.stretches[-1].reasons if history.stretches else []
-    indent = {"initial_indent": "  ", "subsequent_indent": "  "}
-    return "\n".join([headline, *(textwrap.fill(_one_line(reason), _WIDTH, **indent) for reason in reasons)])  # type: ignore[arg-type]
+    lines = [line for reason in reasons[:1] for line in textwrap.wrap(_one_line(reason), _WIDTH)]
+    lines += [textwrap.shorten(_one_line(reason), _WIDTH, placeholder="...") for reason in reasons[1:3]]
+    return "\n  ".join([headline, *lines])
 
 
 def _starts(history: History, limit: int | None) -> str:
@@ -69,7 +70,7 @@ def _checkpoints(history: History) -> str:
     step, epoch, epochs = (facts.get(name, "?") for name in ("batch_idx_train", "cur_epoch", "num_epochs"))
     lines.append(f"Newest checkpoint: {history.newest_checkpoint}, at step {step} in epoch {epoch} of {epochs}")
     best = [
-        f"{label} {facts[name]:{style}} (epoch {facts.get(when, '?')})"
+        f"{label} {style.format(facts[name])} (epoch {facts.get(when, '?')})"
         for label, (name, when, style) in _BEST.items()
         if name in facts
     ]

@@ -1,6 +1,7 @@
 """Noticing that a run has stalled, saying who is being waited for, and ending it in a state that can be saved."""
 
 import logging
+import re
 import signal
 import sys
 import threading
@@ -131,7 +132,7 @@ class Watchdog:
     def broken_connection(self, error: RuntimeError) -> Exception:
         """The error to raise instead. With several other ranks it takes a moment to see whose heartbeat has ended."""
         beats, until = self.heartbeats, time.monotonic() + 3 * self._silence
-        cause = str(error).partition("\n")[0][:200]
+        cause = re.sub(r"^\[.*?\] *|(\. |\n).*", "", str(error), flags=re.DOTALL)[:200]  # without gloo's source file
         self._alarmed = True
         with self.doing("waiting"):
             lost = list(beats.others) if len(beats.others) == 1 else []
@@ -210,7 +211,7 @@ class Watchdog:
 
     def _interrupted(self, place: str = "") -> Interrupted:
         when = f"without the step that was under way{place}" if self._training else "before training began"
-        number = self.stop.number
+        number, self._can_abandon = self.stop.number, False  # the run is ending already
         return Interrupted(number, f"Stopped by {signal_name(number)}, {when}. The same command continues the run.")
 
     def _failed(self) -> list[int]:
