@@ -1,14 +1,14 @@
 """The work of ScaledAdam that touches every element, for all tensors of a group at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from icefall_stable.native.library import load_library
-
-_ROW = 256
+from icefall_stable.optim.rows import layout_of
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,8 @@ class Sums:
 
 
 class FlatTensors:
-    """Parameters with two running averages, each of which is one matrix in which a tensor has whole rows.
+    """Parameters with two running averages, each of which is one matrix in a `RowLayout`.
 
-    A factor for each tensor then broadcasts over rows, so the number of kernels does not depend on that of tensors.
     The tensors are sorted by shape. On the CPU a native kernel reads them where they are.
     """
 
@@ -40,18 +39,13 @@ class FlatTensors:
             places = list(run)
             self.alike[order[places[0]]] = slice(places[0], places[-1] + 1)
 
-        sizes = torch.tensor([param.numel() for param in self.params])
-        rows = (sizes + _ROW - 1).div(_ROW, rounding_mode="floor")
-        self.starts = [0, *accumulate(rows.tolist())]
-        self.squares, self.delta = self.zeros(self.starts[-1], _ROW), self.zeros(self.starts[-1], _ROW)
+        self.layout = layout_of(tuple(param.shape for param in self.params), self.device)
+        self.sizes, self.is_scalar = self.layout.sizes.clamp(min=1), self.layout.sizes == 1
+        self.squares = self._gather([None] * len(params))
+        self.delta = torch.zeros_like(self.squares)
+        self.deltas = self.layout.unpack(self.delta)
+        self.starts = [*(view.storage_offset() for view in self.deltas), self.delta.numel()]
         self.scalars = [param for param in self.params if param.numel() == 1]
-        # For each tensor its rows, filled up with the index of a spare zero. Adding these up needs no atomics.
-        offsets = torch.arange(int(rows.max()))
-        own_rows = (torch.tensor(self.starts[:-1])[:, None] + offsets).masked_fill(offsets >= rows[:, None], -1)
-        self.own_rows, self.owners, self.sizes, self.is_scalar = (
-            tensor.to(self.device, non_blocking=True)
-            for tensor in (own_rows, torch.repeat_interleave(rows)[:, None], sizes.clamp(min=1), sizes == 1)
-        )
 
     def __len__(self) -> int:
         return len(self.params)
@@ -62,7 +56,7 @@ class FlatTensors:
     def stack_in(self, flat: Tensor, members: slice) -> Tensor:
         """A view (tensors, *shape) of neighbours that have one shape."""
         param, count = self.params[members.start], members.stop - members.start
-        rows = flat[self.starts[members.start] : self.starts[members.stop]]
+        rows = flat.view(-1)[self.starts[members.start] : self.starts[members.stop]]
         return rows.view(count, rows.numel() // count)[:, : param.numel()].view(count, *param.shape)
 
     def measure(self) -> Sums:
@@ -71,16 +65,13 @@ class FlatTensors:
             raise RuntimeError("ScaledAdam does not support sparse gradients")
         if self._suits_kernel(grads) and (library := load_library("optim")):
             rows = zip(self.params, grads, self.starts, strict=False)
-            table = torch.tensor(
-                [(p.data_ptr(), 0 if g is None else g.data_ptr(), s * _ROW, p.numel()) for p, g, s in rows]
-            )
+            table = torch.tensor([(p.data_ptr(), 0 if g is None else g.data_ptr(), s, p.numel()) for p, g, s in rows])
             sums = self.zeros(3, len(self))
             library.call("scaled_adam_measure", table, len(self), sums)
             return Sums(sums[0], sums[1], sums[2], (table,))
-        param, grad = self._gather(list(self.params)), self._gather(grads)
-        by_row = torch.stack([param.norm(dim=1).square(), grad.norm(dim=1).square(), (param * grad).sum(1)])
-        sums = torch.nn.functional.pad(by_row, (0, 1))[:, self.own_rows].sum(2)
-        return Sums(sums[0], sums[1], sums[2], (param, grad))
+        param, grad = self._gather(self.params), self._gather(grads)
+        squares = [self.layout.sums(rows.norm(dim=1, keepdim=True).square_()) for rows in (param, grad)]
+        return Sums(squares[0], squares[1], self.layout.sums(param * grad), (param, grad))
 
     def update(
         self,
@@ -103,10 +94,12 @@ class FlatTensors:
         param, grad = sums.gathered
         grad.mul_(clip).masked_fill_(clip == 0, 0.0)
         self.squares.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        self.delta.mul_(beta1).addcmul_(grad.div_(self.squares.sqrt().add_(eps)), rates[self.owners], value=1 - beta1)
+        self.delta.mul_(beta1).addcmul_(
+            grad.div_(self.squares.sqrt().add_(eps)), self.layout.spread(rates), value=1 - beta1
+        )
         if growth is not None:
-            self.delta.addcmul_(param, growth[self.owners], value=1 - beta1)
-        torch._foreach_add_(self.params, self._views(self.delta))
+            self.delta.addcmul_(param, self.layout.spread(growth), value=1 - beta1)
+        torch._foreach_add_(self.params, self.deltas)
         if self.scalars:
             clamped = torch.cat([scalar.view(1) for scalar in self.scalars]).clamp_(-scalar_max, scalar_max)
             torch._foreach_zero_(self.scalars)  # old versions of torch have no batched copy or clamp
@@ -118,12 +111,8 @@ class FlatTensors:
         tensors = (*self.params, *(grad for grad in grads if grad is not None))
         return all(tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
 
-    def _views(self, flat: Tensor) -> list[Tensor]:
-        return [view for members in self.alike.values() for view in self.stack_in(flat, members).unbind()]
-
-    def _gather(self, tensors: list[Tensor | None]) -> Tensor:
-        flat = torch.zeros_like(self.delta)
-        pairs = [(view, tensor) for view, tensor in zip(self._views(flat), tensors, strict=True) if tensor is not None]
-        if pairs:
-            torch._foreach_add_([view for view, _ in pairs], [tensor for _, tensor in pairs])
-        return flat
+    def _gather(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        """None counts as zeros."""
+        zeros = self.zeros(max(param.numel() for param in self.params))
+        pairs = zip(tensors, self.params, strict=True)
+        return self.layout.pack([zeros[: p.numel()].view_as(p) if t is None else t for t, p in pairs]).to(self.dtype)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from icefall_stable.model.fast_paths import can_run_natively
 from icefall_stable.model.zipformer import native
-from icefall_stable.model.zipformer.blocks import starting_at
+from icefall_stable.model.zipformer.blocks import Linear, starting_at
 from icefall_stable.model.zipformer.config import StackSizes
 from icefall_stable.model.zipformer.context import Context, Past, after
+from icefall_stable.model.zipformer.gpu import piece
 from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, happens, penalise_beyond, ramp
 
 HIDDEN_SCORE = -1000.0  # finite, so that a query which sees no key gets uniform weights
@@ -48,8 +49,8 @@ class AttentionWeights(nn.Module):
         super().__init__()
         self.heads = sizes.heads
         self.widths = [sizes.heads * dim for dim in (sizes.query_dim, sizes.query_dim, sizes.position_dim)]
-        self.in_proj = starting_at(sizes.query_dim**-0.25, nn.Linear(sizes.dim, sum(self.widths)))
-        self.linear_pos = starting_at(0.05, nn.Linear(pos_dim, self.widths[2], bias=False))
+        self.in_proj = starting_at(sizes.query_dim**-0.25, Linear(sizes.dim, sum(self.widths)))
+        self.linear_pos = starting_at(0.05, Linear(pos_dim, self.widths[2], bias=False))
 
     def forward(self, x: Tensor, context: Context, past: Past | None = None) -> Tensor:
         """(N, T, D) to (N, H, T, S)."""
@@ -66,12 +67,20 @@ class AttentionWeights(nn.Module):
         if can_run_natively(scores):
             penalty = (SCORE_LIMIT, SCORE_PENALTY) if penalise else None
             return native.AttentionWeights.apply(scores, askers, positions, hidden, HIDDEN_SCORE, penalty)
+        by_offset = None
         if positions is not None:
             by_offset = _by_head(askers, self.heads) @ _by_head(positions.unsqueeze(0), self.heads).transpose(2, 3)
-            scores = scores + _by_key(by_offset)
         if penalise:
-            scores = penalise_beyond(scores, SCORE_LIMIT, SCORE_PENALTY)
-        return scores.masked_fill(hidden, HIDDEN_SCORE).softmax(-1, dtype=scores.dtype)
+            return _softmax(penalise_beyond(_added(scores, by_offset), SCORE_LIMIT, SCORE_PENALTY), None, hidden)
+        return piece(_softmax)(scores, by_offset, hidden)
+
+
+def _softmax(scores: Tensor, by_offset: Tensor | None, hidden: Tensor) -> Tensor:
+    return _added(scores, by_offset).masked_fill(hidden, HIDDEN_SCORE).softmax(-1, dtype=scores.dtype)
+
+
+def _added(scores: Tensor, by_offset: Tensor | None) -> Tensor:
+    return scores if by_offset is None else scores + _by_key(by_offset)
 
 
 def _by_key(by_offset: Tensor) -> Tensor:
@@ -85,8 +94,8 @@ class SelfAttention(nn.Module):
     def __init__(self, sizes: StackSizes) -> None:
         super().__init__()
         self.heads = sizes.heads
-        self.in_proj = nn.Linear(sizes.dim, sizes.heads * sizes.value_dim)
-        self.out_proj = starting_at(0.05, nn.Linear(sizes.heads * sizes.value_dim, sizes.dim))
+        self.in_proj = Linear(sizes.dim, sizes.heads * sizes.value_dim)
+        self.out_proj = starting_at(0.05, Linear(sizes.heads * sizes.value_dim, sizes.dim))
 
     def forward(self, x: Tensor, weights: Tensor, count: float | None = None, past: Past | None = None) -> Tensor:
         attended = weights @ _by_head(after(past, self.in_proj(x)), self.heads)
@@ -99,8 +108,8 @@ class NonlinearAttention(nn.Module):
     def __init__(self, sizes: StackSizes) -> None:
         super().__init__()
         self.width = sizes.gated_dim
-        self.in_proj = nn.Linear(sizes.dim, 3 * self.width)
-        self.out_proj = starting_at(0.05, nn.Linear(self.width, sizes.dim))
+        self.in_proj = Linear(sizes.dim, 3 * self.width)
+        self.out_proj = starting_at(0.05, Linear(self.width, sizes.dim))
 
     def forward(self, x: Tensor, weights: Tensor, count: float | None = None, past: Past | None = None) -> Tensor:
         first_head = weights[:, 0]

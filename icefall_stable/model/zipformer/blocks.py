@@ -3,13 +3,15 @@
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icefall_stable.model.fast_paths import can_run_natively
 from icefall_stable.model.zipformer import native
+from icefall_stable.model.zipformer.gpu import piece, working
 from icefall_stable.model.zipformer.regularisers import keep_within, ramp
 
-Layer = TypeVar("Layer", nn.Linear, nn.Conv1d, nn.Conv2d, "Linear")
+Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv1d | nn.Conv2d)
 
 DROPOUT = ramp(0.3, 0.1)
 LOG_SCALE_LIMITS = (-1.5, 1.5)
@@ -18,6 +20,9 @@ _LEAST_BYPASS = ramp(0.9, 0.2)
 
 class Linear(nn.Linear):
     """With the accessors through which the losses and the searches read weights."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, working(self.weight), working(self.bias))
 
     def get_weight(self) -> Tensor:
         return self.weight
@@ -57,7 +62,11 @@ class BiasNorm(nn.Module):
         log_scale = keep_within(self.log_scale, *LOG_SCALE_LIMITS, count)
         if can_run_natively(x):
             return native.BiasNorm.apply(x, self.bias, log_scale)
-        return x * ((x - self.bias).square().mean(-1, keepdim=True).rsqrt() * log_scale.exp())
+        return piece(_normalised)(x, x - self.bias, log_scale.exp())  # a parameter would fix the compiled width
+
+
+def _normalised(x: Tensor, centred: Tensor, gain: Tensor) -> Tensor:
+    return x * (centred.square().mean(-1, keepdim=True).rsqrt() * gain)
 
 
 class Bypass(nn.Module):

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from icefall_stable.model.fast_paths import can_run_natively
 from icefall_stable.model.zipformer import native
-from icefall_stable.model.zipformer.blocks import starting_at
+from icefall_stable.model.zipformer.blocks import Linear, starting_at
 from icefall_stable.model.zipformer.config import StackSizes
 from icefall_stable.model.zipformer.context import Context, Past
+from icefall_stable.model.zipformer.gpu import working
 from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, ramp
 from icefall_stable.model.zipformer.swoosh import SWOOSH_R
 
@@ -31,7 +32,7 @@ class Depthwise(nn.Conv1d):
             return native.Depthwise.apply(x.unsqueeze(2), weight, self.bias, (before, behind)).squeeze(2)
         x = x.transpose(1, 2)
         x = x if before == behind else F.pad(x, (before - behind, 0))
-        return F.conv1d(x, self.weight, self.bias, padding=behind, groups=self.groups).transpose(1, 2)
+        return F.conv1d(x, working(self.weight), working(self.bias), padding=behind, groups=self.groups).transpose(1, 2)
 
 
 class ChunkCausalDepthwise(nn.Module):
@@ -70,9 +71,9 @@ class Convolution(nn.Module):
     def __init__(self, sizes: StackSizes, causal: bool) -> None:
         super().__init__()
         self.dim, self.causal = sizes.dim, causal
-        self.in_proj = nn.Linear(sizes.dim, 2 * sizes.dim)
+        self.in_proj = Linear(sizes.dim, 2 * sizes.dim)
         self.depthwise_conv = (ChunkCausalDepthwise if causal else Depthwise)(sizes.dim, sizes.kernel)
-        self.out_proj = starting_at(0.05, nn.Linear(sizes.dim, sizes.dim))
+        self.out_proj = starting_at(0.05, Linear(sizes.dim, sizes.dim))
 
     def forward(self, x: Tensor, context: Context, past: Past | None = None) -> Tensor:
         count = context.count

@@ -107,7 +107,7 @@ class Zipformer(StreamingEncoder):
         offsets = torch.arange(1 - total, total + 1, device=padding.device)
         table = position_encodings(offsets, self.config.pos_dim)
         for factor in (stack.factor for stack in self.sizes):
-            own_padding, chunk = padding[:, ::factor], None
+            own_padding, chunk = padding[:, ::factor].contiguous(), None
             frames, hidden = own_padding.size(1), own_padding[:, None, None]
             if chunking.size != -1 and (lengths is not None or frames > chunking.size // factor):
                 chunk, hidden = chunking.size // factor, hidden | chunking.hidden_keys(offsets[total - 1 : -1 : factor])

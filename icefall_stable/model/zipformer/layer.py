@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from icefall_stable.model.zipformer.attention import AttentionWeights, NonlinearAttention, SelfAttention
-from icefall_stable.model.zipformer.blocks import BiasNorm, Bypass, add_branch, starting_at
+from icefall_stable.model.zipformer.blocks import BiasNorm, Bypass, Linear, add_branch, starting_at
 from icefall_stable.model.zipformer.config import StackSizes
 from icefall_stable.model.zipformer.context import Context, Past
 from icefall_stable.model.zipformer.convolution import Convolution
+from icefall_stable.model.zipformer.gpu import with_compiled_pieces
 from icefall_stable.model.zipformer.regularisers import Balancer, Whiten, ramp
 from icefall_stable.model.zipformer.swoosh import SWOOSH_L
 
@@ -38,8 +41,8 @@ class Masks:
 class FeedForward(nn.Module):
     def __init__(self, dim: int, hidden_dim: int) -> None:
         super().__init__()
-        self.in_proj = nn.Linear(dim, hidden_dim)
-        self.out_proj = starting_at(0.1, nn.Linear(hidden_dim, dim))
+        self.in_proj = Linear(dim, hidden_dim)
+        self.out_proj = starting_at(0.1, Linear(hidden_dim, dim))
 
     def forward(self, x: Tensor, count: float | None = None, dropout: Tensor | None = None) -> Tensor:
         hidden = BALANCE_HIDDEN(self.in_proj(x), count)
@@ -83,6 +86,9 @@ class ZipformerLayer(nn.Module):
         x = add_branch(x, _BALANCE_THIRD(self.feed_forward3(x, count, masks.dropout[2]), count), masks.feed_forward[1])
         x = self.bypass(start, self.norm(_BALANCE_BEFORE_NORM(x, count), count), count, masks.layer)
         return _WHITEN_OUTPUT(_BALANCE_OUTPUT(x, count), count)
+
+    def compile(self, *_: Any, **__: Any) -> None:
+        self._compiled_call_impl = partial(with_compiled_pieces, self._call_impl)
 
     def past_shapes(self, left_context: int) -> list[tuple[int, int]]:
         """(frames, channels) of the keys, the gated values, both attentions' values and both convolutions' inputs."""

@@ -155,8 +155,8 @@ def _whiten(x: Tensor, grad: Tensor, groups: int, limit: float, strength: float)
 
 
 def _norm(x: Tensor) -> Tensor:
-    """Row by row, as one long sum in float32 loses digits on the CPU."""
-    return torch.linalg.vector_norm(torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32))
+    """On the CPU row by row, as one long sum in float32 loses digits there."""
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(x, dim=-1) if x.is_cpu else x, dtype=torch.float32)
 
 
 def keep_within(parameter: Tensor, low: Value, high: Value, count: float | None) -> Tensor:

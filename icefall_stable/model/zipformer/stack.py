@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from icefall_stable.model.zipformer.blocks import DROPOUT, Bypass, Downsample, keep_mask
 from icefall_stable.model.zipformer.config import ZipformerSettings
 from icefall_stable.model.zipformer.context import Context, Past
+from icefall_stable.model.zipformer.gpu import cast_together
 from icefall_stable.model.zipformer.layer import Masks, ZipformerLayer
 from icefall_stable.model.zipformer.regularisers import Schedule
 
@@ -26,6 +27,7 @@ class Stack(nn.Module):
         self.sizes = sizes = config.stacks[index]
         first = ZipformerLayer(sizes, config.pos_dim, config.causal)
         self.layers = nn.ModuleList(copy.deepcopy(first) for _ in range(sizes.layers))  # all start alike
+        self._products = [module for module in self.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
         # The layers stop being skipped half of the time one after the other, from the input upwards.
         span = _LAYER_WARMUP / (len(config.stacks) + 1)
         starts = [span * (index + 1 + layer / sizes.layers) for layer in range(sizes.layers)]
@@ -38,9 +40,10 @@ class Stack(nn.Module):
         """`channel_draws` (2, N, 1, 1) are zero for utterances that lose their upper channels, or the uppermost."""
         channels = self._channel_mask(channel_draws)
         x = x if channels is None else x * channels
-        for layer, masks in zip(self.layers, self._draw_masks(x, context.count), strict=True):
-            x = layer(x, context, masks, pasts and list(islice(pasts, 6)))
-            x = x if channels is None else x * channels
+        with cast_together(self._products, x):
+            for layer, masks in zip(self.layers, self._draw_masks(x, context.count), strict=True):
+                x = layer(x, context, masks, pasts and list(islice(pasts, 6)))
+                x = x if channels is None else x * channels
         return x
 
     def _channel_mask(self, draws: Tensor | None) -> Tensor | None:

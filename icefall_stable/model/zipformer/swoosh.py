@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from icefall_stable.model.fast_paths import can_rewrite, can_run_natively
 from icefall_stable.model.zipformer import native
+from icefall_stable.model.zipformer.gpu import piece, working
 
 _SLOPE = 0.08
 
@@ -27,22 +28,35 @@ class Swoosh:
     def then_linear(self, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None = None) -> Tensor:
         """The activation, a dropout mask (N, 1, C) and a linear layer."""
         if can_rewrite(x):
-            return _Lean.apply(self, x, mask, weight, bias)
+            return _Lean.apply(self, x, mask, working(weight), working(bias))
         x = self.plain(x)
         return F.linear(x if mask is None else x * mask, weight, bias)
 
     def plain(self, x: Tensor) -> Tensor:
         return F.softplus(x - self.shift) - _SLOPE * x - self.offset
 
-    def from_shifted(self, x: Tensor, shifted: Tensor, mask: Tensor | None) -> Tensor:
-        """In x's own type, where autocast would make three float32 copies of the widest tensors in the model."""
-        with torch.autocast(x.device.type, enabled=False):
-            y = F.softplus(shifted).sub_(x, alpha=_SLOPE).sub_(self.offset)
-        return y if mask is None else y.mul_(mask)
-
 
 SWOOSH_L = Swoosh(4.0, 0.035)
 SWOOSH_R = Swoosh(1.0, 0.313261687)
+
+
+def _value(x: Tensor, mask: Tensor | None, shift: float, offset: float) -> Tensor:
+    return _from_shifted(x, x - shift, mask, offset)
+
+
+def _from_shifted(x: Tensor, shifted: Tensor, mask: Tensor | None, offset: float) -> Tensor:
+    y = F.softplus(shifted).sub_(x, alpha=_SLOPE).sub_(offset)
+    return y if mask is None else y.mul_(mask)
+
+
+def _gradient(
+    x: Tensor, mask: Tensor | None, shift: float, offset: float, grad: Tensor, with_output: bool
+) -> tuple[Tensor, Tensor | None]:
+    """x's gradient, and `with_output` the value again."""
+    shifted = x - shift
+    y = _from_shifted(x, shifted, mask, offset) if with_output else None
+    x_grad = shifted.sigmoid_().sub_(_SLOPE).mul_(grad)
+    return x_grad if mask is None else x_grad.mul_(mask), y
 
 
 class _Lean(torch.autograd.Function):
@@ -52,12 +66,12 @@ class _Lean(torch.autograd.Function):
     def forward(
         ctx: Any, swoosh: Swoosh, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None
     ) -> Tensor:
-        ctx.swoosh, ctx.native = swoosh, can_run_natively(x)
-        if ctx.native:
-            x = x.contiguous()
-            y = native.swoosh(x, mask, swoosh.shift, swoosh.offset)
-        else:
-            y = swoosh.from_shifted(x, x - swoosh.shift, mask)
+        on_kernels, x = can_run_natively(x), x.detach().contiguous()
+        value, ctx.gradient = (native.swoosh, native.swoosh_backward) if on_kernels else map(piece, (_value, _gradient))
+        ctx.constants = swoosh.shift, swoosh.offset
+        # Autocast would make three float32 copies of the widest tensors in the model.
+        with torch.autocast(x.device.type, enabled=False):
+            y = value(x, mask, *ctx.constants)
         weight = None if weight is None else weight.to(x.dtype)
         ctx.save_for_backward(x, mask, weight)
         return y if weight is None else F.linear(y, weight, bias)
@@ -65,17 +79,11 @@ class _Lean(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, mask, weight), swoosh = ctx.saved_tensors, ctx.swoosh
+        x, mask, weight = ctx.saved_tensors
         rows = None if weight is None else grad.reshape(-1, len(weight)).to(x.dtype)
         y_grad = grad if rows is None else (rows @ weight).view(x.shape)
         learns = rows is not None and any(ctx.needs_input_grad[3:])
-        if ctx.native:
-            x_grad, y = native.swoosh_backward(x, mask, swoosh.shift, swoosh.offset, y_grad.contiguous(), learns)
-        else:
-            shifted = x - swoosh.shift
-            y = swoosh.from_shifted(x, shifted, mask) if learns else None
-            x_grad = shifted.sigmoid_().sub_(_SLOPE).mul_(y_grad)
-            x_grad = x_grad if mask is None else x_grad.mul_(mask)
+        x_grad, y = ctx.gradient(x, mask, *ctx.constants, y_grad.contiguous(), learns)
         if rows is None or y is None:
             return None, x_grad, None, None, None
         return None, x_grad, None, rows.T @ y.reshape(len(rows), -1), rows.sum(0)

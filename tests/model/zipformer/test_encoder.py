@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from icefall_stable import load_model
 from icefall_stable.checkpoint.contents import model_config, model_contents, model_from_checkpoint
 from icefall_stable.errors import UserError
 from icefall_stable.model.encoder import Progress
+from icefall_stable.model.speed import compile_layers, uncompile_layers
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.model.zipformer.context import Context
 from icefall_stable.model.zipformer.convolution import ChunkCausalDepthwise
@@ -185,3 +187,21 @@ def test_a_training_pass_depends_only_on_its_seed(dtype):
 
     first = [gradient(seed) for seed in range(3)]
     assert all(torch.equal(gradient(seed), first[seed]) and first[seed].isfinite().all() for seed in (2, 0, 1))
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 3), reason="needs torch.compile")
+def test_compiled_layers_train_alike_and_do_not_follow_the_schedules(monkeypatch):
+    graphs, compile = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", partial(compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    )
+    monkeypatch.setattr("icefall_stable.model.fast_paths.load_library", lambda part: None)
+    models, counts = [make_model().train(), make_model().train()], []
+    compile_layers(models[1])
+    for step in range(3):
+        for model in models:
+            random.seed(step), torch.manual_seed(step), model.encoder.set_progress(Progress(5000 + step))
+            model.encoder(*make_features(190 + 11 * step, 52, 33))[0].square().sum().backward()
+        counts.append(len(graphs))
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in models), rtol=1e-4, atol=1e-4)
+    assert 0 < counts[0] == counts[2] and uncompile_layers(models[1])
