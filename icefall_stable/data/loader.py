@@ -71,8 +71,10 @@ class TrainLoader:
                 _require_audio(corpus)
         if config.add_data and rank == 0:
             parts = zip(data.corpora.values(), self._schedule.corpora, self._schedule.shares, strict=True)
-            for folder, corpus, share in parts:
-                logger.info("%s gives %d batches an epoch, of its %d.", folder.data_dir, share, corpus.batches_per_pass)
+            for folder, batches, share in parts:
+                logger.info(
+                    "%s gives %d batches an epoch, of its %d.", folder.data_dir, share, batches.batches_per_pass
+                )
 
     def batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         """The epoch's batches from number `start` on."""

@@ -53,6 +53,7 @@ class DecodeConfig:
     data: DataConfig = field(default_factory=DataConfig)
     source: Path | None = None  # a table or any other source of `prepare`, to decode instead of prepared splits
     language: str | None = option(None, "how the references are normalised (default: as the model's training texts)")
+    encoding: str | None = option(None, "of SOURCE's text, such as gb2312 (default: detected)")
     tune: bool = False  # first choose the search's weights on the dev splits, or on `source`
 
 
@@ -86,6 +87,7 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, object] | None = N
 
 def _open(config: DecodeConfig) -> tuple[TrainedModel, list["TestSet"], "PreparedData | None"]:
     from icefall_stable.data.prepared import PreparedData
+    from icefall_stable.data.sources.source import SourceConfig
     from icefall_stable.decoding import test_sets
 
     data = None if config.source else PreparedData(config.data)
@@ -95,11 +97,10 @@ def _open(config: DecodeConfig) -> tuple[TrainedModel, list["TestSet"], "Prepare
     if config.language:
         trained = replace(trained, language=check_language(config.language))
     chosen = [test_sets.prepared_set(name, *split, config.data, trained) for name, split in splits.items()]
+    reading = SourceConfig(trained.language or "none", encoding=config.encoding)
     for split in (test_sets.split_names(config.splits) or [""]) if config.source else ():
         assert config.source is not None
-        chosen.append(
-            test_sets.source_set(config.source, split or None, trained.language or "none", config.data, trained)
-        )
+        chosen.append(test_sets.source_set(config.source, split or None, reading, config.data, trained))
     if config.tune and config.source:
         logger.warning("The weights are tuned on %s, so its score is too good.", config.source)
     return trained, chosen, data

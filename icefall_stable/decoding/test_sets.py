@@ -51,15 +51,17 @@ def prepared_set(name: str, data: PreparedData, split: str, config: DataConfig, 
     return TestSet(name, data.manifest_dir, language, batches, lambda: split_fingerprint(data, split).keys)
 
 
-def source_set(source: Path, split: str | None, language: str, config: DataConfig, trained: TrainedModel) -> TestSet:
+def source_set(
+    source: Path, split: str | None, reading: SourceConfig, config: DataConfig, trained: TrainedModel
+) -> TestSet:
     front_end, keys = trained.model.encoder.front_end, []
 
     def batches() -> Iterator[Batch]:
-        for batch in source_batches(source, SourceConfig(language), split, front_end, config.batch_seconds):
+        for batch in source_batches(source, reading, split, front_end, config.batch_seconds):
             for cut_id, text, frames in zip(batch.cut_ids, batch.texts, batch.lengths.tolist(), strict=True):
                 seconds = frames / front_end.frames_per_second  # within a few frames of the true duration
                 keys.append([label_key(cut_id, seconds + step / 100, text) for step in range(-3, 4)])
             yield batch
 
     name = source.resolve().name.partition(".")[0] + (f"-{split}" if split else "")
-    return TestSet(name, source, language, batches, lambda: np.array(keys, np.int64).reshape(-1, 7))
+    return TestSet(name, source, reading.language, batches, lambda: np.array(keys, np.int64).reshape(-1, 7))

@@ -56,9 +56,6 @@ class TrainConfig:
     world_size: int = option(1, "processes to start on this machine, one per GPU; ignored under torchrun", minimum=1)
     master_port: int = option(12354, "the port on which those processes meet", minimum=1, maximum=65535)
     compile: bool = option(False, "compile the encoder's layers with torch.compile")
-    fit_batch: bool = option(
-        False, "size a new run's batch to the GPU and the corpus (default: without --max-duration)"
-    )
     scan_memory: bool | None = option(None, "try the largest batches before training (default: on a GPU)")
 
     save_every_n: int = option(4000, "steps between checkpoint-<n>.pt files", minimum=1)
@@ -79,6 +76,9 @@ class TrainConfig:
     encoder: str | None = option(None, f"the family of the model, whose flags are below: {', '.join(FAMILIES)}")
     new_token_layers: bool | None = option(None, "with --init-from, start these afresh (default: if the tokens differ)")
     train_encoder_layers: str = option("all", "train only the encoder's top N layers; 0 freezes it")
+    fit_batch: bool = option(
+        False, "size a new run's batch to the GPU and the corpus (default: without --max-duration)"
+    )
     use_ctc: bool | None = option(None, "icefall's switch for the CTC head, whose weight is --ctc-loss-scale")
     early_stop_patience: int | None = option(
         None, "stop when the dev error rate has not improved for this many epochs", minimum=1
