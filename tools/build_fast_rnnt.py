@@ -31,8 +31,9 @@ def build(root: Path, out_dir: Path) -> None:
     cuda_source = root / "fast_rnnt/csrc/mutual_information_cuda.cu"
     plain = [path for path in sorted(root.glob("fast_rnnt/**/csrc/*.cu")) if path != cuda_source]
     unit = root / "all.cpp"
-    unit.write_text("".join(f'#include "{path.relative_to(root)}"\n' for path in plain))
     with_cuda = torch.version.cuda is not None and cpp_extension.CUDA_HOME is not None
+    implied = ["cuda_runtime.h"] if with_cuda else []  # nvcc would include it
+    unit.write_text("".join(f'#include "{path}"\n' for path in [*implied, *(x.relative_to(root) for x in plain)]))
     extension = (cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension)(
         "_fast_rnnt",
         [str(unit), *([str(cuda_source)] if with_cuda else [])],
