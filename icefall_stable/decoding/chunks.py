@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from icefall_stable.decoding.recognizer import Recognizer
 from icefall_stable.errors import UserError
 from icefall_stable.model.encoder import Encoder, StreamingEncoder
+from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import check_options, option
 
 
@@ -31,6 +34,30 @@ class ChunkConfig:
         check_options(self)
 
 
+@dataclass(frozen=True)
+class StreamConfig(ChunkConfig):
+    """Causal models and their delay."""
+
+    stream: bool = False  # run the encoder chunk by chunk, instead of once with a mask
+    num_decode_streams: int = option(2000, "the most streams in a batch, within --max-duration", minimum=1)
+    word_times: Path | None = option(None, "a CTM file of the utterances' true word times, to measure the delay by")
+
+    @property
+    def suffix(self) -> str:
+        """For the names of the result files, as in icefall."""
+        sizes = {"chunk": self.chunk_size, "left-context": self.left_context_frames}
+        return "".join(f"-{name}-{size}" for name, size in sizes.items() if size is not None)
+
+    def recognizer(self, model: Transducer, *arguments: Any) -> Recognizer:
+        """The arguments are `Recognizer`'s."""
+        if not self.stream:
+            return Recognizer(model, *arguments)
+        streaming_encoder(model.encoder)
+        recognizer = StreamingRecognizer(model, *arguments)
+        recognizer.num_streams = self.num_decode_streams
+        return recognizer
+
+
 def streaming_encoder(encoder: Encoder) -> StreamingEncoder:
     """`encoder` itself, or `UserError` if it cannot stream."""
     if not (isinstance(encoder, StreamingEncoder) and encoder.can_stream):
@@ -45,7 +72,7 @@ def streaming_encoder(encoder: Encoder) -> StreamingEncoder:
 class StreamingRecognizer(Recognizer):
     """Runs the encoder chunk by chunk, with each utterance of a batch as a stream, and up to `num_streams` at once."""
 
-    num_streams = 2000
+    num_streams = StreamConfig.num_decode_streams
 
     def batches(self, lengths: list[int]) -> Iterator[list[int]]:
         for batch in super().batches(lengths):

@@ -58,9 +58,13 @@ class DelayMeter:
     def add(self, cut_id: str, features: Tensor, hypothesis: Hypothesis) -> None:
         if self._chunks and self._finds_speech and hypothesis.tokens and (end := end_of_speech(features)):
             self._delays["last_word"].append(self._shown(hypothesis.frames[-1] * self._frame_seconds) - end)
+        if cut_id in self._word_times:
+            self._compare(self._word_times[cut_id], hypothesis)
+
+    def _compare(self, true_words: list[tuple[float, str]], hypothesis: Hypothesis) -> None:
         reference = [
             (start, word)
-            for start, text in sorted(self._word_times.get(cut_id, []), key=lambda word: word[0])
+            for start, text in sorted(true_words, key=lambda word: word[0])
             for word in split_words(normalize_text(text, self._language))
         ]
         found = [

@@ -1,4 +1,4 @@
-"""The arcs of the transducer's lattice for a given text, from the full joiner. Every family has one."""
+"""The arcs of a model's lattice for a given text, from the full joiner or, where there is none, from the CTC head."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _MOST_VALUES = 1 << 21  # in the joiner at once
 class Heard(NamedTuple):
     """What the model makes of some audio by itself."""
 
-    frames: Tensor  # (T, J), the encoder's output as the joiner takes it
+    frames: Tensor  # (T, J), the encoder's output as the joiner takes it, or the CTC head's
     hypothesis: Hypothesis
     scores: np.ndarray  # (T,), the log-probability that the hypothesis's path gains in each frame
 
@@ -28,22 +28,23 @@ class Listener:
     """A model's view of audio, with and without a text. A context is the tokens before, and may be empty."""
 
     def __init__(self, trained: TrainedModel) -> None:
-        self._model = trained.model
-        self.recognizer = Recognizer(
-            trained.model, SearchConfig("modified_beam_search"), trained.rnnt_type, _BATCH_SECONDS
-        )
+        self._model, self._has_joiner = trained.model, trained.model.config.use_transducer
+        method = "modified_beam_search" if self._has_joiner else "ctc_greedy_search"
+        self.recognizer = Recognizer(trained.model, SearchConfig(method), trained.rnnt_type, _BATCH_SECONDS)
         self.context_size = trained.model.config.context_size
-        self.token_frames = int(trained.rnnt_type == "modified")  # frames that a token uses up
+        self.token_frames = int(trained.rnnt_type == "modified" or not self._has_joiner)  # frames that a token uses up
         self.frame_seconds = trained.model.encoder.subsampling_factor / self.recognizer.front_end.frames_per_second
 
     @torch.no_grad()
     def hear(self, utterances: Sequence[Tensor]) -> Iterator[tuple[int, Heard | None]]:
         """By index, in any order. None means scores that are not finite. Those too short to encode are left out."""
+        project = self._model.joiner.encoder_proj if self._has_joiner else self._model.ctc_output
+        assert project is not None
         for indices in self.recognizer.batches([len(features) for features in utterances]):
             encoder_out, lengths = self.recognizer.encode([utterances[index] for index in indices])
             hypotheses = self.recognizer.searcher(encoder_out, lengths)
             for index, own, length, hypothesis in zip(indices, encoder_out, lengths, hypotheses, strict=True):
-                frames = self._model.joiner.encoder_proj(own[:length])
+                frames = project(own[:length])
                 yield index, hypothesis and Heard(frames, hypothesis, self._path_scores(frames, hypothesis))
 
     @torch.no_grad()
@@ -71,7 +72,17 @@ class Listener:
     def _decode(self, contexts: Sequence[Sequence[int]], device: torch.device) -> Tensor:
         start = [-1] * (self.context_size - 1) + [BLANK]
         padded = torch.tensor([[*start, *context][-self.context_size :] for context in contexts], device=device)
+        if not self._has_joiner:
+            return padded[:, -1:]
         return self._model.joiner.decoder_proj(self._model.decoder(padded, need_pad=False)[:, 0])
 
     def _log_probs(self, frames: Tensor, decoder_out: Tensor) -> Tensor:
-        return self._model.joiner(frames, decoder_out, project_input=False).float().log_softmax(dim=-1)
+        """(..., V) from frames and decoded contexts, which broadcast."""
+        if self._has_joiner:
+            return self._model.joiner(frames, decoder_out, project_input=False).float().log_softmax(dim=-1)
+        # CTC is nearly a transducer in which repeating the last token serves as a blank.
+        shape = torch.broadcast_shapes(frames.shape[:-1], decoder_out.shape[:-1])
+        log_probs, last = frames.float().log_softmax(dim=-1).expand(*shape, -1).clone(), decoder_out.expand(*shape, 1)
+        repeats = log_probs.gather(-1, last).masked_fill(last == BLANK, -torch.inf)
+        log_probs[..., BLANK] = torch.logaddexp(log_probs[..., BLANK], repeats[..., 0])
+        return log_probs
