@@ -4,7 +4,9 @@ import argparse
 import logging
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from icefall_stable.checkpoint.averaging import CheckpointChoice
@@ -13,6 +15,7 @@ from icefall_stable.cli.flags import add_flags, config_from_flags
 from icefall_stable.data.records import printable
 from icefall_stable.decoding.align.aligner import AlignConfig, Aligner
 from icefall_stable.decoding.align.alignment import Alignment
+from icefall_stable.decoding.align.cues import cut_at_cues
 from icefall_stable.decoding.align.pairs import Pair, find_pairs
 from icefall_stable.decoding.transcribe.recordings import channel_number
 from icefall_stable.decoding.transcribe.tables import write_table
@@ -30,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.csv", help="the table for `prepare`")
     parser.add_argument("--ctm", type=Path, metavar="DIR", help="also write each recording's word times here, as CTM")
     parser.add_argument("--textgrid", type=Path, metavar="DIR", help="the same as Praat's TextGrid")
+    parser.add_argument("--cue-times", action="store_true", help="use no model, and cut at the subtitles' own times")
     parser.add_argument("--channel", default="mix", metavar="N|mix", help="one channel, from 0, or the mean of all")
     parser.add_argument("--checkpoint", type=Path, metavar="PATH", help=CHECKPOINT_HELP)
     parser.add_argument("--bpe-model", type=Path, metavar="PATH", help=BPE_MODEL_HELP)
@@ -44,16 +48,14 @@ def run(args: argparse.Namespace) -> int:
     channel, pairs = channel_number(args.channel), find_pairs(args.audio, args.text)
     if args.text and args.out.resolve() == args.text.resolve():
         raise UserError(f"--out would replace the transcript {args.text}. Give another name.")
-    weights = choose_source(args.checkpoint, config_from_flags(CheckpointChoice, args))
-    aligner = Aligner(weights, config_from_flags(AlignConfig, args), bpe_model=args.bpe_model, device=args.device)
-    failed = 0
+    align, failed = _choose_method(args, channel), 0
     with ExitStack() as stack:
         output = _Output(args, channel, stack)
         for pair in pairs:
             try:
                 if isinstance(pair, Failure):
                     raise UserError(pair.error)
-                output.add(pair, aligner.align(pair.audio, pair.text, channel))
+                output.add(pair, align(pair.audio, pair.text))
             except UserError as error:
                 if not args.audio.is_dir():
                     raise
@@ -67,6 +69,20 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def _choose_method(args: argparse.Namespace, channel: int | None) -> Callable[[Path, Path], Alignment]:
+    config = config_from_flags(AlignConfig, args)
+    if args.cue_times:
+        if args.checkpoint or args.ctm or args.textgrid:
+            raise UserError(
+                "--cue-times uses no model and finds no word times. Leave out --checkpoint, --ctm and --textgrid."
+            )
+        return partial(cut_at_cues, config=config.segments, encoding=config.encoding)
+    if args.checkpoint is None and not args.exp_dir.is_dir():
+        raise UserError("Aligning needs a model. Give --checkpoint or --exp-dir or, for subtitles, --cue-times.")
+    weights = choose_source(args.checkpoint, config_from_flags(CheckpointChoice, args))
+    return partial(Aligner(weights, config, bpe_model=args.bpe_model, device=args.device).align, channel=channel)
+
+
 class _Output:
     def __init__(self, args: argparse.Namespace, channel: int | None, stack: ExitStack) -> None:
         self.args, self.channel = args, [] if channel is None else [channel]
@@ -77,7 +93,9 @@ class _Output:
     def add(self, pair: Pair, alignment: Alignment) -> None:
         transcript = alignment.transcript
         for row in transcript.segments:
-            self.table.add(pair.audio, row.start, row.end, row.text, row.score, *self.channel)
+            self.table.add(
+                pair.audio, row.start, row.end, row.text, "" if self.args.cue_times else row.score, *self.channel
+            )
         for part in alignment.left_out:
             self.left_out.add(pair.audio, part.start, part.end, part.kind, part.line, part.text, part.heard)
         for folder, suffix, text in [
@@ -88,8 +106,9 @@ class _Output:
                 write_text(folder / pair.name.with_suffix(suffix), text())
         kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(x.kind for x in alignment.left_out).items())
         logger.info(
-            "%s: found %d of %d words; %.0f of %.0f s are in %d utterances; left out: %s",
-            *(printable(str(pair.audio)), len(transcript.words), len(alignment.found)),
+            "%s: %s%.0f of %.0f s are in %d utterances; left out: %s",
+            printable(str(pair.audio)),
+            f"found {len(transcript.words)} of {len(alignment.found)} words; " if alignment.found else "",
             *(sum(row.end - row.start for row in transcript.segments), transcript.duration, len(transcript.segments)),
             kinds or "nothing",
         )

@@ -15,7 +15,7 @@ from icefall_stable.decoding.align import viterbi
 from icefall_stable.decoding.align.aligner import AlignConfig, Aligner, CutConfig
 from icefall_stable.decoding.align.anchors import Anchors
 from icefall_stable.decoding.align.lattice import Listener
-from icefall_stable.decoding.align.script import Script, ScriptWord, read_transcript, spell
+from icefall_stable.decoding.align.script import Line, Script, ScriptWord, read_transcript, spell
 from icefall_stable.decoding.scorers.spelling import Speller
 from icefall_stable.decoding.transcribe.words import text_of
 from icefall_stable.model.transducer import Transducer
@@ -133,6 +133,21 @@ def test_a_folder_becomes_a_table_that_prepare_reads(run, tmp_path):
     assert 'text = "three!"' in (tmp_path / "times" / "a.TextGrid").read_text()
 
 
+def test_subtitles_can_be_cut_at_their_own_times_without_a_model(tmp_path):
+    cues = ["0:01,000 --> 0:02,000\nOne,", "0:02,100 --> 0:03,500\ntwo.", "0:02,000 --> 0:04,000\nAgain"]
+    cues.append("1:00:05:250 --> 1:00:06,000\nThree")
+    write(tmp_path / "a.srt", [f"{number}\n{cue}\n" for number, cue in enumerate(cues)])
+    arguments = ["--cue-times", str(record(tmp_path / "a.wav", ["ONE"])), "--out", str(tmp_path / "table.csv")]
+    assert run_command("align", arguments) == 0
+    assert (tmp_path / "table.csv").read_text().split("\n")[1:3] == [
+        'a.wav,1.00,3.50,"One, two.",',
+        "a.wav,3605.25,3606.00,Three,",
+    ]
+    assert [(row["kind"], row["line"]) for row in rows_of(tmp_path / "table-left-out.csv")] == [("bad-times", "11")]
+    write(tmp_path / "a.txt", ["One, two."])
+    assert run_command("align", arguments) == 2
+
+
 def test_mistakes_get_a_message_and_write_nothing(run, tmp_path):
     audio, out = record(tmp_path / "a.wav", ["ONE TWO ONE TWO ONE TWO"] * 2), tmp_path / "table.csv"
     text = tmp_path / "a.txt"
@@ -170,14 +185,14 @@ def test_mistakes_get_a_message_and_write_nothing(run, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_plain_text_and_subtitles_read_alike(tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content.encode(encoding))
-    assert [text for _, text in read_transcript(tmp_path / name)] == ["Tom & Jerry sind da.", "1984"]
+    assert [line.text for line in read_transcript(tmp_path / name)] == ["Tom & Jerry sind da.", "1984"]
 
 
 @pytest.mark.parametrize("token_type", ["char", "bpe"])
 def test_text_without_spaces_can_be_cut_between_characters(token_type):
     written, spoken = "今天天气很好。「我们」去公园，散步！", "今天天气很好我们去公园散步"
     tokenizer = train_tokenizer([spoken] * 3, token_type, 20)
-    script = spell([(1, written)], Speller(tokenizer, "zh"))
+    script = spell([Line(1, written)], Speller(tokenizer, "zh"))
     assert script.tokens == tokenizer.encode(spoken) and text_of(script.words.values()) == written
     assert len(script.words) >= len(script.tokens) - 1
     for (first, word), stop in zip(script.words.items(), [*list(script.words)[1:], None], strict=True):

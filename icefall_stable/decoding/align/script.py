@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from icefall_stable.data.sources.text_files import read_text_lines
 from icefall_stable.data.text import join_words
@@ -14,13 +15,21 @@ from icefall_stable.errors import UserError
 
 MAX_TRANSCRIPT_BYTES = 20 << 20  # some 300 hours of speech
 
-_TIME = r"(?:\d+:)?\d+:\d+(?:[.,:]\d+)?"
+_TIME = r"\d+:\d+(?::\d+)?(?:[.,:]\d+)?"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-+>\s*({_TIME})")
 _STYLING = re.compile(r"<rt>.*?</rt>|</?[A-Za-z\d][^<>]*>|\{\\[^{}]*\}|^\s*(?:-\s|>>)")
 _SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")
 _OPENING = re.compile("[(«„“¿¡「『《（]")
 _MARK = re.compile(r"\[[^\[\]]{1,200}\]")  # [a door closes]
 _MARK_OR_WORD = re.compile(rf"(?:{_MARK.pattern}|\S)+")
+
+
+class Line(NamedTuple):
+    """A line of plain text, or a cue of subtitles with its start and end in seconds."""
+
+    number: int
+    text: str
+    times: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,8 @@ class Script:
         return {place - first: self.words[place] for place in range(first, stop) if place in self.words}
 
 
-def read_transcript(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:
-    """The lines of a text file, or the cues of SubRip or WebVTT, each with its line number."""
+def read_transcript(path: Path, encoding: str | None = None) -> list[Line]:
+    """The lines of a text file, or the cues of SubRip or WebVTT."""
     if path.is_file() and path.stat().st_size > MAX_TRANSCRIPT_BYTES:
         raise UserError(f"{path} is over {MAX_TRANSCRIPT_BYTES >> 20} MB. Give the transcript of one recording.")
     lines = [line.strip() for line in read_text_lines(path, encoding)]
@@ -52,10 +61,10 @@ def read_transcript(path: Path, encoding: str | None = None) -> list[tuple[int, 
         return list(_cue_texts(lines))
     if path.suffix.lower() in (".srt", ".vtt"):
         raise UserError(f"{path} has no line with a cue's times. If it is plain text, name it .txt.")
-    return [(number, line) for number, line in enumerate(lines, start=1) if line]
+    return [Line(number, line) for number, line in enumerate(lines, start=1) if line]
 
 
-def _cue_texts(lines: list[str]) -> Iterator[tuple[int, str]]:
+def _cue_texts(lines: list[str]) -> Iterator[Line]:
     """A cue's text runs from its times to the next cue, without that one's number or name, or to a comment."""
     timings = [index for index, line in enumerate(lines) if _TIMING.match(line)]
     for first, stop in zip(timings, [*timings[1:], len(lines)], strict=True):
@@ -64,12 +73,20 @@ def _cue_texts(lines: list[str]) -> Iterator[tuple[int, str]]:
             own.pop()
         text = re.split(r"\n\n(?:NOTE|STYLE|REGION)(?:\s|$)", "\n".join(own))[0]
         if text := join_words(html.unescape(_STYLING.sub("", line)).strip() for line in text.split("\n") if line):
-            yield first + 2, text
+            start, end = map(_seconds, _TIMING.findall(lines[first])[0])
+            yield Line(first + 2, text, (start, end))
 
 
-def spell(lines: Iterable[tuple[int, str]], speller: Speller) -> Script:
+def _seconds(time: str) -> float:
+    parts = time.replace(",", ".").split(":")
+    if len(parts) == 4:  # a colon before the milliseconds
+        parts[2:] = [".".join(parts[2:])]
+    return sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))
+
+
+def spell(lines: Iterable[Line], speller: Speller) -> Script:
     script, waiting = Script(), ""
-    for number, line in lines:
+    for number, line, _ in lines:
         script.sentence_starts.add(line_start := len(script.tokens))
         for run in _MARK_OR_WORD.findall(line):
             for text, attached, tokens in _spell_run(run, speller):
