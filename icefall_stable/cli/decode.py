@@ -20,7 +20,9 @@ _UNUSED = {"lang_dir": Path, "num_paths": int, "nbest_scale": float, "ngram_lm_s
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", type=Path, metavar="SOURCE", help="a table or any source of `prepare`")
     parser.add_argument("--tune", action="store_true", help="first choose the search's weights on the dev splits")
+    parser.add_argument("--stream", action="store_true", help="run a causal model chunk by chunk, in many streams")
     add_flags(parser, DecodeConfig, without=["nbest"])
+    parser.add_argument("--num_active_paths", dest="beam_size", type=int, help=argparse.SUPPRESS)  # as in icefall
     add_size_flags(parser)
     for name, kind in _UNUSED.items():
         parser.add_argument(flag_name(name), type=kind, help=argparse.SUPPRESS)

@@ -18,6 +18,8 @@ from icefall_stable.data.config import DataConfig
 from icefall_stable.data.records import printable
 from icefall_stable.data.text import check_language, normalize_text, uncased
 from icefall_stable.data.tokenizer import Tokenizer
+from icefall_stable.decoding.chunks import StreamConfig
+from icefall_stable.decoding.delay import DelayMeter, read_ctm
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer
 from icefall_stable.decoding.reports import write_reports
 from icefall_stable.decoding.scoring import Result, Score, case_hint, score_results
@@ -27,6 +29,7 @@ from icefall_stable.decoding.segments import SegmentConfig, split_at_pauses
 from icefall_stable.decoding.tune import tune
 from icefall_stable.features.fbank import Fbank
 from icefall_stable.features.front_end import FrontEnd
+from icefall_stable.model.encoder import choose_chunking
 from icefall_stable.options import config_values, option
 
 if TYPE_CHECKING:
@@ -55,6 +58,7 @@ class DecodeConfig:
     language: str | None = option(None, "how the references are normalised (default: as the model's training texts)")
     encoding: str | None = option(None, "of SOURCE's text, such as gb2312 (default: detected)")
     tune: bool = False  # first choose the search's weights on the dev splits, or on `source`
+    streams: StreamConfig = field(default_factory=StreamConfig)
 
 
 def decode(config: DecodeConfig, expected_sizes: Mapping[str, object] | None = None) -> dict[str, Score]:
@@ -64,22 +68,28 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, object] | None = N
     """
     trained, test_sets, data = _open(config)
     check_sizes(trained, expected_sizes or {})
+    streams = config.streams
+    choose_chunking(trained.model.encoder, streams.chunk_size, streams.left_context_frames)
+    word_times = read_ctm(streams.word_times) if streams.word_times else {}
     if config.tune:
         search, fusion = tune(config.search, trained, _dev_sets(config, trained, data) if data else test_sets, data)
     else:
         search, fusion = load_fusion(config.search, trained, test_sets[0].language)
-    recognizer = Recognizer(trained.model, search, trained.rnnt_type, config.data.batch_seconds, fusion)
-    folder = config.checkpoints.exp_dir / config.search.decoding_method
+    recognizer = streams.recognizer(trained.model, search, trained.rnnt_type, config.data.batch_seconds, fusion)
+    folder = config.checkpoints.exp_dir / ("streaming" * streams.stream) / config.search.decoding_method
     suffix, settings = _output_names(search, trained)
+    suffix += streams.suffix
     # The names follow the flags. The search that ran differs from them if the model does not suit it.
     provenance: dict[str, object] = {"model": trained.provenance, "search": config_values(recognizer.searcher.config)}
     scores = {}
     with log_to_file(folder / f"log-decode-{suffix}-{time.strftime('%Y-%m-%d-%H-%M-%S')}"):
         logger.info("Decoding %s with %s", ", ".join(map(str, trained.sources)), recognizer.searcher)
         for test_set in test_sets:
-            for name, score in _score(test_set, trained, recognizer).items():
+            delay = DelayMeter(recognizer, trained.tokenizer, test_set.language, word_times)
+            for name, score in _score(test_set, trained, recognizer, delay).items():
                 inputs = {"weights": trained.sources[-1], "data": test_set.origin, **files_of(search)}
-                write_reports(folder, f"{name.replace('/', '-')}-{suffix}", settings, score, provenance, inputs)
+                facts = provenance | ({"delay": delay.summary()} if delay.summary() else {})
+                write_reports(folder, f"{name.replace('/', '-')}-{suffix}", settings, score, facts, inputs)
                 scores[name] = score
         logger.info("The transcripts and errors are in %s", folder)
     return scores
@@ -112,11 +122,13 @@ def _dev_sets(config: DecodeConfig, trained: TrainedModel, data: "PreparedData")
     return [prepared_set(name, *split, config.data, trained) for name, split in data.sets("dev").items()]
 
 
-def _score(test_set: "TestSet", trained: TrainedModel, recognizer: Recognizer) -> dict[str, Score]:
-    name, decoder = test_set.name, SplitDecoder(trained.tokenizer, recognizer, test_set.language)
+def _score(test_set: "TestSet", trained: TrainedModel, recognizer: Recognizer, delay: DelayMeter) -> dict[str, Score]:
+    name, decoder = test_set.name, SplitDecoder(trained.tokenizer, recognizer, test_set.language, delay)
     batches = track(test_set.batches(), f"Decoding {name}")
     score = score_results(result for batch in batches for result in decoder.results(batch))
     decoder.report(name, score)
+    if words := str(delay):
+        logger.info("%s: %s.", name, words)
     if trained.training_data and (heard := trained.training_data.count_heard(test_set.keys())):
         message = "%s: the model was trained on %d of its %d utterances, so this score is too good."
         logger.warning(message, name, heard, len(score.results))
@@ -130,8 +142,10 @@ def _score(test_set: "TestSet", trained: TrainedModel, recognizer: Recognizer) -
 class SplitDecoder:
     """Gives every cut of a split a result, and keeps note of those that need a word in the log."""
 
-    def __init__(self, tokenizer: Tokenizer, recognizer: Recognizer, language: str) -> None:
-        self.tokenizer, self.recognizer, self.language = tokenizer, recognizer, language
+    def __init__(
+        self, tokenizer: Tokenizer, recognizer: Recognizer, language: str, delay: DelayMeter | None = None
+    ) -> None:
+        self.tokenizer, self.recognizer, self.language, self.delay = tokenizer, recognizer, language, delay
         self.too_short: list[str] = []
         self.out_of_reach: list[str] = []
         self.in_pieces: list[str] = []
@@ -151,9 +165,11 @@ class SplitDecoder:
                 yield Result(cut_id, reference, "", "its features are not finite")
         found = iter(self.recognizer.recognize([piece for *_, pieces in usable for piece in pieces]))
         for cut_id, reference, pieces in usable:
-            texts = [self.tokenizer.decode(each.tokens) for _ in pieces if (each := next(found)) is not None]
-            if len(texts) == len(pieces):
-                yield Result(cut_id, reference, " ".join(texts))
+            hypotheses = [each for _ in pieces if (each := next(found)) is not None]
+            if self.delay and len(hypotheses) == len(pieces) == 1:
+                self.delay.add(cut_id, pieces[0], hypotheses[0])
+            if len(hypotheses) == len(pieces):
+                yield Result(cut_id, reference, " ".join(self.tokenizer.decode(each.tokens) for each in hypotheses))
             else:
                 yield Result(cut_id, reference, "", NOT_FINITE)
 
