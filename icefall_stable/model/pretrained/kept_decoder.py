@@ -32,19 +32,39 @@ class Linear(nn.Linear):
         return self.bias
 
 
+class _LstmLayer(nn.Module):
+    """torch's LSTM from a zero state, which saves the first step's recurrent product. It exports as plain products."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.input, self.recurrent = nn.Linear(dim, 4 * dim), nn.Linear(dim, 4 * dim, bias=False)
+
+    def forward(self, steps: list[Tensor]) -> list[Tensor]:
+        outputs: list[Tensor] = []
+        cell: Tensor | float = 0.0
+        for x in steps:
+            gates = self.input(x) + self.recurrent(outputs[-1]) if outputs else self.input(x)
+            admit, keep, candidate, emit = gates.chunk(4, dim=-1)
+            cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+            outputs.append(emit.sigmoid() * cell.tanh())
+        return outputs
+
+
 class LstmDecoder(Decoder):
     def __init__(self, config: TransducerConfig, num_layers: int) -> None:
         nn.Module.__init__(self)
         self.blank_id, self.vocab_size, self.context_size = BLANK, config.vocab_size, config.context_size
         self.embedding: Any = nn.Embedding(config.vocab_size, config.decoder_dim)
-        self.lstm = nn.LSTM(config.decoder_dim, config.decoder_dim, num_layers, batch_first=True)
+        self.lstm = nn.ModuleList(_LstmLayer(config.decoder_dim) for _ in range(num_layers))
 
     def forward(self, y: Tensor, need_pad: bool = True) -> Tensor:
-        """Before the first token, the LSTM reads blanks."""
+        """Before the first token, the LSTM reads blanks. All positions take their few steps side by side."""
         x = self.embedding((F.pad(y, (self.context_size - 1, 0), value=BLANK) if need_pad else y).clamp(min=BLANK))
         count = x.size(1) - self.context_size + 1
-        windows = torch.stack([x[:, first : first + count] for first in range(self.context_size)], dim=2)
-        return self.lstm(windows.flatten(0, 1))[0][:, -1].reshape(x.size(0), count, -1)
+        steps = [x[:, first : first + count] for first in range(self.context_size)]
+        for layer in self.lstm:
+            steps = layer(steps)
+        return steps[-1]
 
     def token_tables(self) -> None:
         return None
@@ -72,7 +92,10 @@ def copy_published(model: Transducer, published: Any, token_ids: Sequence[Sequen
     """Fill `model` from transformers' model. `token_ids` are the published tokens that each of ours stands for."""
     decoder: Any = model.decoder
     joiner, (simple_input, _, simple_output) = model.joiner, list(model.simple_am_proj.children())
-    decoder.lstm.load_state_dict(published.decoder.lstm.state_dict())
+    for layer, (weight, recurrent, bias, more_bias) in zip(
+        decoder.lstm, published.decoder.lstm.all_weights, strict=True
+    ):
+        layer.load_state_dict({"input.weight": weight, "input.bias": bias + more_bias, "recurrent.weight": recurrent})
     joiner.encoder_proj.load_state_dict(published.encoder_projector.state_dict())
     joiner.decoder_proj.load_state_dict(published.decoder.decoder_projector.state_dict())
 

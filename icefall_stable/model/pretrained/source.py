@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,8 +56,12 @@ class Source:
                 "Correct --pretrained, or put the folder back if it has moved."
             )
         cached = _cached_snapshot(name, revision)
-        is_whole = cached is not None and bool(_weight_files(cached))  # the weights are fetched last
-        return cls(name, cached if cached and is_whole else _download(name, revision, _DESCRIPTIONS))
+        if cached is None or not _weight_files(cached):
+            return cls(name, _download(name, revision, _DESCRIPTIONS))
+        if not (cached / "README.md").is_file():  # another program has fetched only what it needed
+            with suppress(UserError):  # a file that is needed and still missing is named when it is read
+                _download(name, cached.name, _DESCRIPTIONS)
+        return cls(name, cached)
 
     @property
     def is_local(self) -> bool:

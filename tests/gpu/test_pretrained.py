@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from icefall_stable import load_model
+from icefall_stable.training.guard.incidents import read_incidents
+from icefall_stable.training.launch import train
+from icefall_stable.training.plan import plan_run
+from tests.data.corpus import tone_audio
+from tests.model.pretrained_models import save_tiny_model
+
+pytest.importorskip("transformers")
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("whisper", "fp32"), ("parakeet", "bf16"), ("wav2vec2", "fp16")])
+def test_a_gpu_trains_the_top_layers_and_agrees_with_the_cpu(tone_recordings, tmp_path, kind, precision):
+    flags = {"precision": precision, **({"encoder_cache": str(tmp_path / "cache")} if kind == "whisper" else {})}
+    run = {"device": "cuda", "max_duration": 3, "max_steps": 2, "scan_memory": False, "tensorboard": False}
+    model = str(save_tiny_model(tmp_path / "model", kind))
+    config = plan_run({"data_dir": tone_recordings, "exp_dir": tmp_path, "pretrained": model, **run, **flags})
+    assert config.train_encoder_layers == "1"
+    train(config)
+    assert not [incident for incident in read_incidents(tmp_path) if incident.action in ("drop", "skip")]
+
+    encoder = load_model(tmp_path / "checkpoint-2.pt").encoder
+    features = encoder.front_end(tone_audio("TWO FIVE"))[None]
+    with torch.no_grad():
+        expected, _ = encoder(features, torch.tensor([features.size(1)]))
+        output, _ = encoder.cuda()(features.cuda(), torch.tensor([features.size(1)]))
+    torch.testing.assert_close(output.cpu(), expected, atol=1e-2, rtol=1e-2)
