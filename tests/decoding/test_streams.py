@@ -214,3 +214,17 @@ def test_a_stream_takes_hotwords_and_ctc_rescoring_and_lists_its_best_texts(chec
         best, *others = transcript.nbest[0].alternatives
         assert (best.text, best.bonus, len(others)) == (LINES[0], bonus, 2)
     assert "FIVE" not in streamed(hotwords=["five :-20"]).text
+
+
+def test_decode_gives_the_same_in_streams_and_reports_the_delay(checkpoint, tone_checkpoint, tmp_path, capsys):
+    rows = [f"{write_audio(tmp_path / f'{number}.wav', text).name},{text}" for number, text in enumerate(LINES)]
+    (table := tmp_path / "table.csv").write_text("\n".join(["audio,text", *rows]))
+    (ctm := tmp_path / "true.ctm").write_text("1 1 0.1 0.3 SIX\n1 1 0.5 0.3 TWO\n")
+    common = ["decode", str(table), "--exp-dir", str(tmp_path), "--chunk-size", "16", "--word-times", str(ctm)]
+    for folder, flags in [("", []), ("streaming", ["--stream", "--num-decode-streams", "2"])]:
+        assert main([*common, "--checkpoint", str(checkpoint), *flags]) == 0
+        (path,) = (tmp_path / folder / "greedy_search").glob("scores-*-chunk-16.json")
+        scores = json.loads(path.read_text())
+        assert scores["wer"] == 0 and [figures["count"] for figures in scores["delay"].values()] == [3, 2, 2]
+        assert "after the speech ends" in capsys.readouterr().err
+    assert main([*common[:4], "--checkpoint", str(tone_checkpoint), "--stream"]) == 2

@@ -1,0 +1,13 @@
+#!/usr/bin/env python3
+"""Decode AN4's test set chunk by chunk, with a model trained with --causal true."""
+
+import sys
+
+import use_venv  # noqa: F401
+
+from icefall_stable.cli.main import run_command
+
+DEFAULTS = {"stream": True, "decoding_method": "modified_beam_search"}
+
+if __name__ == "__main__":
+    sys.exit(run_command("decode", defaults=DEFAULTS))
