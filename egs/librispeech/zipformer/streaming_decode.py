@@ -1,0 +1,13 @@
+#!/usr/bin/env python3
+"""Decode LibriSpeech's test sets chunk by chunk, with a model trained with --causal true."""
+
+import sys
+
+import use_venv  # noqa: F401
+
+from icefall_stable.cli.main import run_command
+
+DEFAULTS = {"stream": True, "exp_dir": "zipformer/exp"}
+
+if __name__ == "__main__":
+    sys.exit(run_command("decode", defaults=DEFAULTS))
