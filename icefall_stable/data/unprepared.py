@@ -24,7 +24,7 @@ def source_batches(
     rejected: list[Rejected] = []
     seen: dict[str | None, None] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for record in list_utterances(read_sources(source, config, Path(scratch)), config.language):
+        for record in list_utterances(read_sources(source, config, Path(scratch)), config.normalization):
             if isinstance(record, Problem):
                 rejected += [Rejected(record.id, record.kind, record.detail)] if record.unusable else []
                 continue
