@@ -1,4 +1,6 @@
+import argparse
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +35,8 @@ def test_the_benchmark_reads_shapes_and_measures(tmp_path):
 @pytest.mark.k2
 def test_the_benchmark_runs_k2(k2, tmp_path):
     assert benchmark(tmp_path, "--no-memory")["k2"]["error"] < 1e-2
+    results = benchmark(tmp_path, "--no-memory", "--precision", "bf16", "--torch-backend")
+    assert 1e-4 < results["icefall_stable"]["error"] < 3e-2 and "icefall_stable, torch back end" in results
 
 
 def test_install_k2_picks_the_newest_wheel_for_this_torch(tmp_path):
@@ -58,3 +62,24 @@ def test_install_k2_picks_the_newest_wheel_for_this_torch(tmp_path):
 def test_scripts_refuse_unknown_flags(script):
     result = subprocess.run([TOOLS / script, "--fast"], capture_output=True, text=True)
     assert result.returncode == 2 and "--help" in result.stderr
+
+
+def test_the_gpu_check_reports_every_outcome_and_keeps_its_deadline(tmp_path):
+    tool = runpy.run_path(str(TOOLS / "gpu_check.py"))
+    step, args = tool["Step"], argparse.Namespace(python=sys.executable, rehearse=False, out_dir=tmp_path)
+    check = tool["Check"](args, tmp_path)
+    quick = [step("good", ["echo", "a figure"]), step("bad", ["sh", "-c", "echo a cause; exit 3"])]
+    check.run_phase([*quick, step("absent", [], obstacle="no tool")], end=600, jobs=2)
+    check.start = tool["time"].monotonic()
+    check.run_phase([step("slow", ["sh", "-c", "sleep 600 & wait"]), step("late", ["true"])], end=1, jobs=1)
+    report = (tmp_path / "report.md").read_text()
+    verdicts = ["good | passed", "bad | FAILED with status 3", "absent | NOT RUN: no tool", "late | NOT RUN"]
+    assert all(text in report for text in (*verdicts, "slow | FAILED: it ran out of time", "a figure", "a cause"))
+
+
+def test_the_gpu_check_needs_a_gpu(tmp_path):
+    (python := tmp_path / "python").write_text("#!/bin/sh\necho 'No module named torch' >&2; exit 1\n")
+    python.chmod(0o755)
+    command = [TOOLS / "gpu_check.sh", "--python", python, "--out-dir", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and "a GPU (No module named torch)" in result.stderr
