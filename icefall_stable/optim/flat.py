@@ -86,7 +86,7 @@ class FlatTensors:
         """With g = clip * gradient: v follows g², delta follows rate * g / (√v + eps) + growth * θ, and θ += delta."""
         beta1, beta2 = betas
         if len(sums.gathered) == 1 and (library := load_library("optim")):
-            settings = map(float, (clip, beta1, beta2, eps, scalar_max))
+            settings = float(clip), *map(float, (beta1, beta2, eps, scalar_max))
             library.call(
                 "scaled_adam_update", *sums.gathered, len(self), self.squares, self.delta, rates, growth, *settings
             )

@@ -118,7 +118,7 @@ class ScaledAdam(Optimizer):
 
 def _without_names(entry: Any) -> Any:
     if isinstance(entry, dict):
-        params = entry.get("named_params", entry.get("params"))
+        params = entry["named_params" if "named_params" in entry else "params"]
         params = [params] if isinstance(params, Tensor) else [_without_names(param) for param in params]
         return {**{key: value for key, value in entry.items() if key != "named_params"}, "params": params}
     return entry[1] if isinstance(entry, tuple) else entry
@@ -178,7 +178,8 @@ class _GroupState:
         rate = -group["scalar_lr_scale"] * group["lr"] * math.sqrt(correction)
         growth = rate * self.scale_grads.sum(0) / (self.scale_exp_avg_sq.sqrt() + group["eps"])
         growth = growth.masked_fill_(self.rms < group["param_min_rms"], 0.0).clamp_(-0.1, 0.1)
-        growth = torch.minimum(growth, (group["param_max_rms"] - self.rms) / self.rms)
+        if group["lr"]:  # a rate of 0 leaves even a tensor that is too large as it is
+            growth = torch.minimum(growth, (group["param_max_rms"] - self.rms) / self.rms)
         return growth.masked_fill_(self.tensors.is_scalar, 0.0)
 
     def _stacks(self, first: int, members: slice) -> dict[str, Tensor]:

@@ -57,6 +57,12 @@ def test_the_kernel_equals_the_tensor_code(monkeypatch):
     assert max(param.abs().item() for param in plain[0] if param.numel() == 1) <= 0.5
 
 
+def test_a_rate_of_zero_changes_nothing():
+    params, optimizer = make(lr=0.0, param_max_rms=0.5)
+    run(params, optimizer, range(5))
+    assert all(map(torch.equal, params, make()[0]))
+
+
 def test_early_thresholds_are_four_times_the_median():
     param = torch.zeros((), requires_grad=True)
     optimizer, factors = ScaledAdam([param], clipping_scale=2.0), []

@@ -1,5 +1,7 @@
 """From features at 100 frames a second to the first stack's input at 50. Images are (N, time, frequency, channels)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ BINS = 19  # what is left of the 80
 LOOK_AHEAD = 3  # frames, in ConvNeXt
 FRAMES_LOST = 7  # feature frames, to the three convolutions
 
+_FEATURE_MEAN, _FEATURE_STD = -9.0, 3.0  # roughly, for speech in [-1, 1]
 _BALANCE_FIRST = Balancer((0.05, 0.95), (0.2, 1.0))
 _BALANCE_LATER = Balancer((0.05, 0.95), (0.2, 4.0))
 _SKIP_CONVNEXT = ramp(0.2, 0.015)
@@ -28,7 +31,8 @@ _WHITEN_OUTPUT = Whiten(ramp(4.0, 8.0), strength=0.02)
 class ImageConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         if can_run_natively(x) and not (self.in_channels == 1 and x.requires_grad):
-            x = F.pad(x, (0, 0, self.padding[1], self.padding[1])) if self.padding[1] else x
+            bins = int(self.padding[1])
+            x = F.pad(x, (0, 0, bins, bins)) if bins else x
             return native.Conv3x3.apply(x, self.weight, self.bias, self.stride)
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
@@ -80,6 +84,13 @@ class Embed(nn.Module):
         self.convnext = ConvNeXt(channels)
         self.out = nn.Linear(channels * BINS, dim)
         self.out_norm = BiasNorm(dim)
+
+    @torch.no_grad()
+    def centre_on_speech(self) -> None:
+        """Log-mel features lie far from zero, and a small bias would take much of a short run to make up for that."""
+        first: Any = self.conv["0"]
+        first.weight.div_(_FEATURE_STD)
+        first.bias.copy_(-_FEATURE_MEAN * first.weight.sum((1, 2, 3)))
 
     def forward(
         self, features: Tensor, count: float | None = None, past: Past | None = None, lengths: Tensor | None = None

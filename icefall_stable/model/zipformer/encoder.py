@@ -5,6 +5,7 @@ import random
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -73,8 +74,11 @@ class Zipformer(StreamingEncoder):
     def output_frames(self, feature_frames: Frames) -> Frames:
         return (feature_frames - FRAMES_LOST + 2) * (feature_frames >= _LEAST_FRAMES) // 4
 
-    def repeated_layers(self) -> list[nn.Module]:
+    def repeated_layers(self) -> list[Any]:
         return [module for module in self.modules() if isinstance(module, ZipformerLayer)]
+
+    def start_gently(self) -> None:
+        self.encoder_embed.centre_on_speech()
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         return self._encode(features, lengths, each_alone=False), self.output_frames(lengths)
@@ -151,8 +155,7 @@ class Zipformer(StreamingEncoder):
                 "A stream needs limits on its chunks and its left context, not -1. "
                 "Give, for example, --chunk-size 32 --left-context-frames 128."
             )
-        layers = [module for module in self.modules() if isinstance(module, ZipformerLayer)]
-        shapes = [shape for layer in layers for shape in layer.past_shapes(self.chunking.left_frames)]
+        shapes = [shape for layer in self.repeated_layers() for shape in layer.past_shapes(self.chunking.left_frames)]
         like = self.downsample_output.bias
         state = [
             like.new_zeros(batch_size, *shape) for shape in (*shapes, (LOOK_AHEAD, BINS, self.config.embed_channels))

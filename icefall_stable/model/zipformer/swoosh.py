@@ -25,7 +25,7 @@ class Swoosh:
     def __call__(self, x: Tensor) -> Tensor:
         return _Lean.apply(self, x, None, None, None) if can_rewrite(x) else self.plain(x)
 
-    def then_linear(self, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None = None) -> Tensor:
+    def then_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None = None) -> Tensor:
         """The activation, a dropout mask (N, 1, C) and a linear layer."""
         if can_rewrite(x):
             return _Lean.apply(self, x, mask, working(weight), working(bias))
@@ -67,7 +67,9 @@ class _Lean(torch.autograd.Function):
         ctx: Any, swoosh: Swoosh, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None
     ) -> Tensor:
         on_kernels, x = can_run_natively(x), x.detach().contiguous()
-        value, ctx.gradient = (native.swoosh, native.swoosh_backward) if on_kernels else map(piece, (_value, _gradient))
+        value, ctx.gradient = (
+            (native.swoosh, native.swoosh_backward) if on_kernels else (piece(_value), piece(_gradient))
+        )
         ctx.constants = swoosh.shift, swoosh.offset
         # Autocast would make three float32 copies of the widest tensors in the model.
         with torch.autocast(x.device.type, enabled=False):
