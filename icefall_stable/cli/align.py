@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
                 if isinstance(pair, Failure):
                     raise UserError(pair.error)
                 output.add(pair, align(pair.audio, pair.text))
-            except UserError as error:
+            except (UserError, OSError) as error:
                 if not args.audio.is_dir():
                     raise
                 print(f"error: {printable(str(error))}", file=sys.stderr)
@@ -92,18 +92,18 @@ class _Output:
 
     def add(self, pair: Pair, alignment: Alignment) -> None:
         transcript = alignment.transcript
-        for row in transcript.segments:
-            self.table.add(
-                pair.audio, row.start, row.end, row.text, "" if self.args.cue_times else row.score, *self.channel
-            )
-        for part in alignment.left_out:
-            self.left_out.add(pair.audio, part.start, part.end, part.kind, part.line, part.text, part.heard)
         for folder, suffix, text in [
             (self.args.ctm, ".ctm", transcript.to_ctm),
             (self.args.textgrid, ".TextGrid", transcript.to_textgrid),
         ]:
             if folder:
                 write_text(folder / pair.name.with_suffix(suffix), text())
+        for row in transcript.segments:
+            self.table.add(
+                pair.audio, row.start, row.end, row.text, "" if self.args.cue_times else row.score, *self.channel
+            )
+        for part in alignment.left_out:
+            self.left_out.add(pair.audio, part.start, part.end, part.kind, part.line, part.text, part.heard)
         kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(x.kind for x in alignment.left_out).items())
         logger.info(
             "%s: %s%.0f of %.0f s are in %d utterances; left out: %s",

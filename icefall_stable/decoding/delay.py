@@ -40,6 +40,8 @@ def read_ctm(path: Path) -> WordTimes:
             except ValueError:
                 raise UserError(f"{path}, line {number}, is not CTM: id, channel, start, duration and word.") from None
             times[name].append((float(start), word))
+    if not times:
+        raise UserError(f"{path} holds no words. Give a CTM file, such as `transcribe --ctm` prints.")
     return dict(times)
 
 

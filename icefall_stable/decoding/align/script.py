@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from icefall_stable.data.sources.text_files import read_text_lines
-from icefall_stable.data.text import join_words
+from icefall_stable.data.text import join_words, normalize_text
 from icefall_stable.decoding.scorers.spelling import Speller
 from icefall_stable.decoding.transcribe.words import first_tokens, spaced_words
 from icefall_stable.errors import UserError
@@ -56,7 +56,7 @@ def read_transcript(path: Path, encoding: str | None = None) -> list[Line]:
     """The lines of a text file, or the cues of SubRip or WebVTT."""
     if path.is_file() and path.stat().st_size > MAX_TRANSCRIPT_BYTES:
         raise UserError(f"{path} is over {MAX_TRANSCRIPT_BYTES >> 20} MB. Give the transcript of one recording.")
-    lines = [line.strip() for line in read_text_lines(path, encoding)]
+    lines = [normalize_text(line, "none") for line in read_text_lines(path, encoding)]
     if any(map(_TIMING.match, lines)):
         return list(_cue_texts(lines))
     if path.suffix.lower() in (".srt", ".vtt"):

@@ -1,0 +1,132 @@
+"""Utterances whose transcripts do not fit their audio, by a model's probability for them."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icefall_stable.checkpoint.trained import DEVICE_HELP, TrainedModel
+from icefall_stable.console import track
+from icefall_stable.constants import BLANK
+from icefall_stable.data.records import Problem
+from icefall_stable.decoding.align.lattice import Listener
+from icefall_stable.decoding.recognizer import NOT_FINITE
+from icefall_stable.decoding.scorers.spelling import Speller
+from icefall_stable.decoding.transcribe.transcriber import load_file_or_folder
+from icefall_stable.errors import UserError
+from icefall_stable.losses import mutual_information_recursion
+from icefall_stable.options import check_options, option
+
+if TYPE_CHECKING:
+    from icefall_stable.data.batch import Batch
+    from icefall_stable.data.sources.source import SourceConfig
+
+logger = logging.getLogger(__name__)
+
+MISMATCH, NOT_COMPARED = "transcript_mismatch", "not-compared"
+
+_POOL_SECONDS = 300
+_LONGEST_SECONDS = 60
+_LEAST_THRESHOLD = 2.0
+_FENCE = 2.0  # interquartile ranges above the upper quartile
+_FEWEST_FOR_QUARTILES = 20
+
+
+@dataclass(frozen=True)
+class MismatchConfig:
+    """Wrong labels."""
+
+    checkpoint: Path | None = option(None, "a checkpoint or experiment folder, to find transcripts that do not fit")
+    max_misfit: float | None = option(None, "report a higher misfit (default: by the model and the data)", minimum=0)
+    device: str = option("auto", DEVICE_HELP)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+class Fit(NamedTuple):
+    """`misfit` is the transcript's loss over the root of its number of tokens."""
+
+    id: str
+    misfit: float
+    text: str
+    heard: str
+
+
+def find_mismatches(
+    source: Path, source_config: "SourceConfig", config: MismatchConfig, bpe_model: Path | None = None
+) -> list[Problem]:
+    """The worst first, and then those that could not be compared."""
+    from icefall_stable.data.unprepared import source_batches
+
+    if config.checkpoint is None:
+        if config.max_misfit is not None:
+            raise UserError("--max-misfit needs a model to judge by. Add --checkpoint.")
+        return []
+    trained = load_file_or_folder(config.checkpoint, bpe_model, config.device)
+    batches = source_batches(source, source_config, None, trained.model.encoder.front_end, _POOL_SECONDS)
+    results = list(track(measure_fits(batches, trained), "Comparing transcripts"))
+    fits = sorted((fit for fit in results if isinstance(fit, Fit)), key=lambda fit: -fit.misfit)
+    others = [problem for problem in results if isinstance(problem, Problem)]
+    if others and not fits:
+        raise UserError(f"{config.checkpoint} can judge nothing in {source}. In {others[0].id}, {others[0].detail}.")
+    limit = threshold([fit.misfit for fit in fits]) if config.max_misfit is None else config.max_misfit
+    bad = [fit for fit in fits if fit.misfit > limit]
+    logger.info("%d of %d transcripts have a misfit over %.2f; --max-misfit changes that.", len(bad), len(fits), limit)
+    details = (f'misfit {fit.misfit:.2f}; written "{fit.text}"; heard "{fit.heard}"' for fit in bad)
+    return [
+        Problem(fit.id, MISMATCH, detail, unusable=False) for fit, detail in zip(bad, details, strict=True)
+    ] + others
+
+
+def threshold(misfits: Sequence[float]) -> float:
+    """Most labels are right, so they show how much misfit is only the model's own errors."""
+    finite = [misfit for misfit in misfits if misfit < math.inf]
+    lower, upper = np.percentile(finite, [25, 75]) if len(finite) >= _FEWEST_FOR_QUARTILES else (0, 0)
+    return max(_LEAST_THRESHOLD, float(upper + _FENCE * (upper - lower)))
+
+
+def measure_fits(batches: Iterable["Batch"], trained: TrainedModel) -> Iterator[Fit | Problem]:
+    listener, tokenizer = Listener(trained), trained.tokenizer
+    speller, longest = (
+        Speller(tokenizer, trained.language),
+        _LONGEST_SECONDS * listener.recognizer.front_end.frames_per_second,
+    )
+    for batch in batches:
+        yield from (Problem(cut.cut_id, NOT_COMPARED, cut.detail, unusable=False) for cut in batch.rejected)
+        waiting = []
+        for name, written, features, length in zip(
+            batch.cut_ids, batch.texts, batch.features, batch.lengths, strict=True
+        ):
+            tokens = tokenizer.encode(text := speller.normalize(written))
+            if tokenizer.unk_id in tokens:
+                reason = "the model cannot spell the text; check --language, or give a model of this language"
+            elif length > longest or not listener.recognizer.num_frames(int(length)):
+                reason = f"the audio is too short for the model, or over {_LONGEST_SECONDS} s"
+            else:
+                waiting.append((name, text, tokens, features[:length]))
+                continue
+            yield Problem(name, NOT_COMPARED, reason, unusable=False)
+        for index, heard in listener.hear([features for *_, features in waiting]):
+            name, text, tokens, _ = waiting[index]
+            if heard is None:
+                yield Problem(name, NOT_COMPARED, NOT_FINITE, unusable=False)
+            else:
+                misfit = text_loss(listener, heard.frames, tokens) / math.sqrt(max(len(tokens), 1))
+                yield Fit(name, misfit, text, tokenizer.decode(heard.hypothesis.tokens))
+
+
+def text_loss(listener: Listener, frames: Tensor, tokens: list[int]) -> float:
+    """-log P(tokens), summed over all alignments with no pruning. It is infinite if there is none."""
+    contexts = [tokens[max(0, count - listener.context_size) : count] for count in range(len(tokens) + 1)]
+    blanks, emitted = torch.from_numpy(
+        listener.arcs(frames, contexts, np.array([[BLANK, token] for token in [*tokens, BLANK]]))
+    )
+    emitted = torch.nn.functional.pad(emitted[:-1], (0, 1 - listener.token_frames), value=-math.inf)
+    return -float(mutual_information_recursion(emitted[None], blanks[None].contiguous()))
