@@ -9,6 +9,7 @@ from icefall_stable.cli.flags import add_flags, config_from_flags
 from icefall_stable.data.check import CheckConfig, CheckResult, check_data
 from icefall_stable.data.records import printable, summarize_problems
 from icefall_stable.data.sources.source import FORMS
+from icefall_stable.decoding.align.mismatch import MismatchConfig, find_mismatches
 
 _PROBLEMS_SHOWN_PER_KIND = 20
 
@@ -17,10 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source_path", metavar="SOURCE", type=Path, help=f"{FORMS}; or a prepared folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object with every problem")
     add_flags(parser, CheckConfig)
+    add_flags(parser, MismatchConfig)
 
 
 def run(args: argparse.Namespace) -> int:
-    result = check_data(args.source_path, config_from_flags(CheckConfig, args))
+    config, labels = config_from_flags(CheckConfig, args), config_from_flags(MismatchConfig, args)
+    mismatches = find_mismatches(args.source_path, config.source, labels, config.bpe_model)
+    result = check_data(args.source_path, config)
+    unusable = {problem.id for problem in result.problems if problem.unusable}
+    result.problems.extend(problem for problem in mismatches if problem.id not in unusable)
     if args.json:
         print(json.dumps(dataclasses.asdict(result)))
     else:
