@@ -106,7 +106,7 @@ def as_indices(name: str, tensor: Tensor, device: torch.device) -> Tensor:
         raise ValueError(f"{name} must have an integer dtype, not {tensor.dtype}")
     if device.type == "cuda" and tensor.device == HOST:  # a copy from unpinned memory may wait for the GPU
         return tensor.long().contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device, torch.int64)
+    return tensor.long().to(device)
 
 
 def to_device(values: Sequence[Any], device: torch.device) -> Tensor:

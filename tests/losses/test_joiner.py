@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from icefall_stable import losses
 from icefall_stable.losses import fused, joiner
+from tests import simulated_gpu
 from tests.losses.oracle import TYPES, assert_close, loss_inputs, make_problem, with_gradients
 
 # The errors against float64 that docs/gpu.md states: of each loss, and of each gradient in the L2 norm.
@@ -95,7 +96,7 @@ def test_the_error_of_tf32_products(api, confident, request):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, matmul, "allow_tf32", matmul.allow_tf32))
     matmul.allow_tf32 = True
-    with Products(tf32=api.device.type == "cpu"):
+    with Products(tf32=api.device.type == "cpu" or simulated_gpu.active):
         found = fused_loss(api, p)
     assert_within_stated_error(found, expected["tanh"], "tf32")
 
