@@ -9,6 +9,7 @@ from torch import nn
 from icefall_stable.errors import UserError
 from icefall_stable.model.pretrained.backbones import Backbone, architecture
 from icefall_stable.model.pretrained.encoder import PretrainedEncoder
+from icefall_stable.model.pretrained.head import Head
 from icefall_stable.model.pretrained.kept_decoder import LstmDecoder, ReluJoiner, context_free_joiner
 from icefall_stable.model.pretrained.source import Source, plain_settings
 from icefall_stable.model.transducer import Decoder, Joiner, TransducerConfig
@@ -57,7 +58,11 @@ class PretrainedConfig(TransducerConfig):
         )
 
     def build_encoder(self) -> PretrainedEncoder:
-        return PretrainedEncoder(self, self._empty_backbone() if self.self_contained else self._load_backbone())
+        backbone = self._empty_backbone() if self.self_contained else self._load_backbone()
+        front_end, heard = backbone.front_end_class(json.loads(self.extractor_settings)), self.heard_stages
+        rate, sizes = front_end.frames_per_second / backbone.stride, (self.head_dim, self.head_layers)
+        head = None if self.keep_decoder else Head(len(heard), backbone.width, rate, *sizes, self.dropout)
+        return PretrainedEncoder(front_end, backbone, head, heard, self.tuned_stages, self.self_contained)
 
     def build_decoder(self) -> Decoder:
         return LstmDecoder(self, self.lstm_layers) if self.keep_decoder else super().build_decoder()

@@ -1,10 +1,9 @@
 """A pretrained backbone, of which the top stages may be trained, under an optional head."""
 
-import json
 import logging
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +15,6 @@ from icefall_stable.model.pretrained.cache import OutputCache
 from icefall_stable.model.pretrained.front_ends import Extractor
 from icefall_stable.model.pretrained.head import Head
 from icefall_stable.transfer import to_device
-
-if TYPE_CHECKING:
-    from icefall_stable.model.pretrained.config import PretrainedConfig
 
 logger = logging.getLogger(__name__)
 
@@ -37,18 +33,23 @@ class PretrainedEncoder(Encoder):
     backbone: Backbone
     front_end: Extractor
 
-    def __init__(self, config: "PretrainedConfig", backbone: Backbone) -> None:
+    def __init__(
+        self,
+        front_end: Extractor,
+        backbone: Backbone,
+        head: Head | None,
+        heard: list[int],
+        tuned_stages: int,
+        self_contained: bool,
+    ) -> None:
+        """`heard` are the stages whose outputs the head reads. Without a head, the last is the encoder's output."""
         super().__init__()
         vars(self)["backbone"] = backbone.requires_grad_(False).eval()
-        self.front_end = backbone.front_end_class(json.loads(config.extractor_settings))
-        self.first_tuned = backbone.num_stages - config.tuned_stages
-        self.pretrained = nn.ModuleDict(backbone.stage_modules(0 if config.self_contained else self.first_tuned))
-        self.head: Head | None = None
-        self.output_dim, self.subsampling_factor, self.heard = config.output_dim, backbone.stride, config.heard_stages
-        if not config.keep_decoder:
-            rate = self.front_end.frames_per_second / backbone.stride
-            self.head = Head(len(self.heard), backbone.width, rate, config.head_dim, config.head_layers, config.dropout)
-            self.subsampling_factor = backbone.stride * self.head.joined / self.head.split
+        self.front_end, self.heard, self.first_tuned = front_end, heard, backbone.num_stages - tuned_stages
+        self.pretrained = nn.ModuleDict(backbone.stage_modules(0 if self_contained else self.first_tuned))
+        self.head = head
+        self.output_dim = head.width if head else backbone.width
+        self.subsampling_factor = backbone.stride * head.joined / head.split if head else backbone.stride
         self.cache: OutputCache | None = None
         self.recompute: bool | None = None  # activation checkpointing; None decides for each batch
         self._has_recomputed = False

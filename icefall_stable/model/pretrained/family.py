@@ -134,8 +134,8 @@ class PretrainedFamily(Family):
         whole = copy.copy(model)
         whole._modules = dict(model._modules)
         whole.config = replace(config, self_contained=True)
-        whole.encoder = PretrainedEncoder(whole.config, encoder.backbone)
-        whole.encoder.head = encoder.head
+        parts = encoder.front_end, encoder.backbone, encoder.head, encoder.heard
+        whole.encoder = PretrainedEncoder(*parts, config.tuned_stages, self_contained=True)
         encoder.backbone.config._attn_implementation = "eager"  # the same sums, in operators that ONNX has
         return whole.eval()
 

@@ -56,11 +56,12 @@ class Source:
                 "Correct --pretrained, or put the folder back if it has moved."
             )
         cached = _cached_snapshot(name, revision)
+        if cached and (cached / "README.md").is_file() and any(cached.glob("p*rocessor_config.json")):
+            return cls(name, cached)
         if cached is None or not _weight_files(cached):
             return cls(name, _download(name, revision, _DESCRIPTIONS))
-        if not (cached / "README.md").is_file():  # another program has fetched only what it needed
-            with suppress(UserError):  # a file that is needed and still missing is named when it is read
-                _download(name, cached.name, _DESCRIPTIONS)
+        with suppress(UserError):  # another program fetched only what it needed, and that may be enough
+            _download(name, cached.name, _DESCRIPTIONS)
         return cls(name, cached)
 
     @property
@@ -88,6 +89,8 @@ class Source:
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
+        if not self.is_local and not path.is_file():
+            _download(self.name, self.folder.name, [name])
         try:
             if path.stat().st_size > _MAX_JSON_BYTES:
                 raise ValueError(f"it is over {_MAX_JSON_BYTES >> 20} MB")
