@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -91,9 +90,9 @@ class PretrainedEncoder(Encoder):
                 module.training = mode and not isinstance(module, nn.BatchNorm1d)
         return self
 
-    def _apply(self, function: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> "PretrainedEncoder":
-        self.backbone._apply(function, *arguments, **options)  # so that `to` moves the frozen stages too
-        return super()._apply(function, *arguments, **options)
+    def _apply(self, *arguments: Any, **options: Any) -> "PretrainedEncoder":
+        self.backbone._apply(*arguments, **options)  # so that `to` moves the frozen stages too
+        return super()._apply(*arguments, **options)
 
     def _train_stages_from(self, first: int) -> None:
         if first < self.first_tuned:

@@ -60,4 +60,4 @@ def _alphabet(model: Any) -> set[str]:
 def _parsed(tokenizer: bytes) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
-    return sentencepiece_model_pb2.ModelProto.FromString(tokenizer)
+    return sentencepiece_model_pb2.ModelProto.FromString(tokenizer)  # type: ignore[attr-defined]
