@@ -1,0 +1,82 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from icefall_stable.checkpoint.trained import TrainedModel
+from icefall_stable.cli.main import main
+from icefall_stable.data.exclusions import read_exclusions
+from icefall_stable.data.sources.source import SourceConfig
+from icefall_stable.decoding.align.lattice import Listener
+from icefall_stable.decoding.align.mismatch import MismatchConfig, find_mismatches, text_loss, threshold
+from icefall_stable.errors import UserError
+from icefall_stable.losses import rnnt_loss
+from icefall_stable.model.transducer import Transducer
+from tests.data.corpus import tone_audio, word_tokenizer, write_audio
+from tests.decoding.helpers import some_text
+from tests.model.toy_family import ToyConfig
+
+SPOKEN = "ONE TWO THREE FOUR"
+DAMAGED = {
+    "swapped": ("SIX FIVE SIX FIVE", 1.7),
+    "missing": ("One, two, four.", 1.7),
+    "extra": ("ONE TWO SIX THREE FOUR", 1.7),
+    "cut": (SPOKEN, 0.9),
+}
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("labels"), ["id\taudio\tstart\tend\ttext"]
+    for seed in range(20):
+        text = some_text(np.random.default_rng(seed), 4)
+        rows.append(f"sound{seed}\t{write_audio(folder / f'{seed}.wav', text, seed=seed)}\t0\t1.7\t{text.lower()}")
+    for seed, (name, (text, end)) in enumerate({**DAMAGED, "foreign": ("eins zwei", 1.7)}.items(), start=20):
+        rows.append(f"{name}\t{write_audio(folder / f'{seed}.wav', SPOKEN, seed=seed)}\t0\t{end}\t{text}")
+    (folder / "table.tsv").write_text("\n".join([*rows, "lost\tlost.wav\t0\t1\tone"]))
+    return folder / "table.tsv"
+
+
+def test_every_kind_of_wrong_label_is_found_and_no_sound_one(table, tone_checkpoint):
+    problems = find_mismatches(table, SourceConfig(), MismatchConfig(tone_checkpoint))
+    flagged = {problem.id: problem.detail for problem in problems if problem.kind == "transcript_mismatch"}
+    assert flagged.keys() == DAMAGED.keys() and problems[0].id == "swapped"
+    assert flagged["missing"].endswith(f'written "ONE TWO FOUR"; heard "{SPOKEN}"')
+    assert {problem.id for problem in problems if problem.kind == "not-compared"} == {"foreign", "lost"}
+
+
+def test_a_limit_of_zero_ranks_them_all(table, tone_checkpoint):
+    problems = find_mismatches(table, SourceConfig(), MismatchConfig(tone_checkpoint, max_misfit=0))[:-2]
+    misfits = [float(problem.detail.split()[1].rstrip(";")) for problem in problems]
+    assert len(misfits) == 24 and misfits == sorted(misfits, reverse=True)
+    with pytest.raises(UserError, match="Add --checkpoint"):
+        find_mismatches(table, SourceConfig(), MismatchConfig(max_misfit=1))
+
+
+def test_a_weak_model_gets_a_higher_threshold():
+    strong = np.linspace(0, 0.2, 100).tolist()
+    assert max(strong) < threshold(strong) < max(weak := np.linspace(2, 6, 100).tolist()) < threshold(weak)
+
+
+@pytest.mark.parametrize("rnnt_type", ["regular", "modified"])
+@pytest.mark.parametrize("tokens", [[], [3, 5, 5, 4]])
+def test_the_loss_is_the_transducers_for_any_family(rnnt_type, tokens):
+    model = Transducer(ToyConfig(9, ctc_head=False)).eval()
+    listener = Listener(TrainedModel(model, word_tokenizer(), "en", rnnt_type, "toy", (), False))
+    ((_, heard),) = listener.hear([model.encoder.front_end(tone_audio("ONE").astype(np.float32))])
+    decoder_out = model.joiner.decoder_proj(model.decoder(torch.tensor([[0, *tokens]])))
+    logits = model.joiner(heard.frames[:, None], decoder_out, project_input=False)[None]
+    expected = rnnt_loss(logits, torch.tensor([tokens], dtype=torch.int64), 0, rnnt_type=rnnt_type)
+    assert text_loss(listener, heard.frames, tokens) == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_check_data_reports_them_for_train_to_exclude(table, tone_checkpoint, tmp_path, capsys):
+    assert main(["check-data", str(table), "--checkpoint", str(tone_checkpoint), "--json", "--num-jobs", "1"]) == 1
+    (report := tmp_path / "report.json").write_text(capsys.readouterr().out)
+    kinds = {(problem["id"], problem["kind"]) for problem in json.loads(report.read_text())["problems"]}
+    assert {("cut", "transcript_mismatch"), ("foreign", "not-compared")} <= kinds and (
+        "lost",
+        "not-compared",
+    ) not in kinds
+    assert read_exclusions(report) == {*DAMAGED, "lost"}
