@@ -71,14 +71,17 @@ def measure(alignment: Alignment, sentences: list[Sentence]) -> list[str]:
             for word, own in zip(words, found, strict=True)
         ]
     )
-    faults = [word.start for word, is_right in zip(words, right, strict=True) if not is_right]
-    faults += [(sentence.start + sentence.end) / 2 for sentence in sentences if not sentence.text]
-    edges = np.searchsorted(sorted(faults), [(row.start, row.end) for row in rows])
+    starts, middles = [word.start for word in words], [(x.start + x.end) / 2 for x in sentences if not x.text]
+    wrong = 0
+    for row in rows:
+        own = found[slice(*np.searchsorted(starts, [row.start, row.end]))]
+        foreign = not all(each.start < row.end - TOLERANCE and row.start + TOLERANCE < each.end for each in own)
+        wrong += foreign or bool(np.diff(np.searchsorted(middles, [row.start, row.end]))[0])
     spoken = sum(not np.isnan(sentence.start) for sentence in truth)
     return [
         f"{right.sum() / spoken:.1%}",
         f"{sum(len(row.text.split()) for row in rows) / spoken:.1%}",
-        f"{(edges[:, 0] < edges[:, 1]).sum()} of {len(rows)}",
+        f"{wrong} of {len(rows)}",
         f"{sum(np.isnan(sentence.start) for sentence in found)} of {len(truth) - spoken}",
     ]
 

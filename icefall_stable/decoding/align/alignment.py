@@ -1,7 +1,7 @@
 """From the best path to word times, utterances, and an account of everything that is in none."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -52,6 +52,9 @@ class Piece:
     heard_before: list[Word]  # since the piece before, and not in the transcript
 
 
+Group = list[Piece]
+
+
 @dataclass
 class Layout:
     """The best path in seconds."""
@@ -68,22 +71,11 @@ class Layout:
             self._add_segment(segment, by_segment.get(number, []))
 
     def utterances(self, shortest: float, longest: float) -> Iterator[Passage]:
-        """Pieces are joined if one is under `shortest` seconds, or if a sentence goes on after a brief pause."""
-        group: list[Piece] = []
-        for piece in (piece for piece in self.pieces if piece.cut_free):
-            if group and not (
-                _follows(piece, group[-1])
-                and piece.end - group[0].start <= longest
-                and (
-                    min(group[-1].end - group[0].start, piece.end - piece.start) < shortest
-                    or self._goes_on(group[-1], piece)
-                )
-            ):
-                yield _utterance(group)
-                group = []
-            group.append(piece)
-        if group:
-            yield _utterance(group)
+        """Pieces are joined where a sentence goes on after a brief pause, and then where one is too short."""
+        groups = [[piece] for piece in self.pieces if piece.cut_free]
+        groups = _joined(groups, longest, lambda before, after: self._goes_on(before[-1], after[0]))
+        groups = _joined(groups, longest, lambda *both: min(map(_seconds, both)) < shortest)
+        return map(_utterance, groups)
 
     def left_out(self, duration: float) -> Iterator[LeftOut]:
         position, time = 0, 0.0
@@ -148,13 +140,28 @@ class Layout:
         return min(segment.start + frame * self.frame_seconds, segment.end)
 
 
+def _joined(groups: list[Group], longest: float, should_join: Callable[[Group, Group], bool]) -> list[Group]:
+    joined = groups[:1]
+    for group in groups[1:]:
+        last = joined[-1]
+        if _follows(group[0], last[-1]) and _seconds(last + group) <= longest and should_join(last, group):
+            joined[-1] = last + group
+        else:
+            joined.append(group)
+    return joined
+
+
+def _seconds(group: Group) -> float:
+    return group[-1].end - group[0].start
+
+
 def _follows(piece: Piece, before: Piece) -> bool:
     """Whether nothing lies between the two but a little silence."""
     adjacent = piece.run.previous is before.run and piece.run.position == before.run.stop
     return adjacent and not piece.heard_before and piece.start - before.end <= _LONGEST_JOINED_SILENCE
 
 
-def _utterance(pieces: list[Piece]) -> Passage:
+def _utterance(pieces: Group) -> Passage:
     """The score is the text's probability over that of what the model heard, per token, and at most 1."""
     misfit = sum(max(piece.run.misfit, 0) for piece in pieces) / (pieces[-1].run.stop - pieces[0].run.position)
     text = text_of(word for piece in pieces for word in piece.words)

@@ -3,7 +3,7 @@
 A path follows the text through the transducer's lattice, or is in a gap, where it passes over frames and words freely.
 Scores are log-probabilities less those of what the model heard by itself, so a gap scores 0. Following the text earns
 
-    log P(text) - log P(heard) + REWARD * (tokens of the text + heard tokens in its frames),
+    log P(text) - log P(heard) + TEXT_REWARD * tokens of the text + HEARD_REWARD * heard tokens in its frames,
 
 which is positive unless the text fits far worse than recognition errors would explain. Each end of a gap has a price,
 which is higher inside a sentence and away from a pause. So one misheard word opens no gap.
@@ -21,7 +21,8 @@ from icefall_stable.decoding.align.lattice import Heard, Listener
 from icefall_stable.decoding.align.script import Script
 from icefall_stable.decoding.search.config import Hypothesis
 
-REWARD = 2.0
+TEXT_REWARD = 2.5
+HEARD_REWARD = 0.5  # any more, and a stray word would lay claim to a whole aside
 GAP_EDGE = 1.0
 INSIDE_SENTENCE = 5.0
 AWAY_FROM_PAUSE = 5.0
@@ -136,8 +137,8 @@ class _Trellis:
         # After a gap or a cut, the model starts afresh or remembers the text, whichever fits.
         fresh = listener.arcs(heard.frames, [[]], np.array([[BLANK, *symbols[:, 1]]]))[:, 0].clip(min=WORST_ARC)
         self._log_probs = tokens, np.maximum(tokens, fresh[1:])
-        per_frame = REWARD * np.diff(self._heard_before) - heard.scores
-        self._token, self._first_token = (arcs + REWARD + self._step * per_frame for arcs in self._log_probs)
+        per_frame = HEARD_REWARD * np.diff(self._heard_before) - heard.scores
+        self._token, self._first_token = (arcs + TEXT_REWARD + self._step * per_frame for arcs in self._log_probs)
         self._blanks = np.pad((blanks + per_frame).cumsum(axis=1), ((0, 0), (1, 0)))
         self._idle = np.pad((fresh[0] + per_frame).cumsum(), (1, 0))
 
@@ -188,7 +189,7 @@ class _Trellis:
             previous = (
                 self._viterbi.gap_before(position).last if cell < 0 else self._trace(*divmod(cell, self._frames + 1))
             )
-        rewards = REWARD * (len(frames) + self._heard_before[end] - self._heard_before[begin])
+        rewards = TEXT_REWARD * len(frames) + HEARD_REWARD * (self._heard_before[end] - self._heard_before[begin])
         emitted = Hypothesis(
             self._viterbi.script.tokens[position : position + len(frames)], frames[::-1], log_probs[::-1]
         )
