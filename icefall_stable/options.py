@@ -15,6 +15,8 @@ Flags = dict[str, FlagValue]  # keyed like `max_duration`
 
 _TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y"), True) | dict.fromkeys(("0", "false", "f", "no", "n"), False)
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+# Beyond these, arithmetic on a flag's value overflows. A flag that must be positive is often a divisor.
+_LARGEST, _LEAST_POSITIVE = {int: 10**18, float: 1e30}, 1e-9
 
 
 def option(
@@ -58,14 +60,19 @@ def flag_fields(config_class: type, values: Mapping[str, Any]) -> Iterator[tuple
 def convert(name: str, value: Any, kind: Any) -> FlagValue:
     """`value` as a flag of type `kind`. It may be text, as on a command line."""
     if kind is tuple:
-        return tuple(map(Path, value if isinstance(value, list | tuple) else filter(None, [value])))
+        paths = value if isinstance(value, list | tuple) else filter(None, [value])
+        return tuple(Path(str(convert(name, path, Path))) for path in paths)
+    if kind is str and isinstance(value, list | tuple):  # as JSON would give 2,1
+        return ",".join(map(str, value))
     if value is None or type(value) is kind:
         return value
     try:
+        if kind is Path:
+            return Path(value)
         return (
             _TRUTH[str(value).lower()] if kind is bool else kind(str(value).removesuffix(".0" if kind is int else ""))
         )
-    except (KeyError, ValueError):
+    except (KeyError, ValueError, TypeError):
         raise UserError(f"{flag_name(name)} must be {_TYPE_NAMES[kind]}, not {value!r}.") from None
 
 
@@ -98,6 +105,8 @@ def check_options(config: Any) -> None:
     """Refuse values outside the choices and bounds of their fields. Call it from `__post_init__`."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
+        if "help" in field.metadata and value is None and field.default is not None:
+            raise UserError(f"{flag_name(field.name)} needs a value. Give one, or leave it out for its default.")
         if "help" in field.metadata and value is not None and (rule := _broken_rule(value, **field.metadata)):
             raise UserError(f"{flag_name(field.name)} must be {rule}, not {value}.")
 
@@ -125,4 +134,8 @@ def _broken_rule(
         return f"more than {above}"
     if maximum is not None and value > maximum:
         return f"at most {maximum}"
+    if above == 0 and value < _LEAST_POSITIVE:
+        return f"at least {_LEAST_POSITIVE:g}"
+    if type(value) in _LARGEST and abs(value) > (largest := _LARGEST[type(value)]):
+        return f"at most {largest:g}" if value > 0 else f"at least {-largest:g}"
     return None

@@ -15,7 +15,8 @@ from typing import Any
 
 from icefall_stable.console import format_table
 from icefall_stable.data.records import printable
-from icefall_stable.data.text import check_language
+from icefall_stable.data.sources.source import SourceConfig
+from icefall_stable.data.sources.text_files import read_text_lines
 from icefall_stable.decoding.scoring import CONFIDENCE, Comparison, Score, case_hint, compare_errors, score_results
 from icefall_stable.decoding.transcript_files import pair, read_transcripts
 
@@ -28,16 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("other", nargs="?", type=Path, metavar="OTHER_HYPOTHESES", help="a second system's")
     parser.add_argument("--language", default="none", help="normalise all texts as `prepare` does for this language")
     parser.add_argument("--speakers", type=Path, metavar="FILE", help="an utt2spk (default: the reference's speakers)")
+    parser.add_argument("--encoding", help="of the files, such as gb18030 or cp1251 (default: detected)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    language, references = check_language(args.language), read_transcripts(args.reference, "ref")
+    language = SourceConfig(args.language, encoding=args.encoding).normalization
+    references = read_transcripts(args.reference, "ref", args.encoding)
     speakers = {entry.id: entry.speaker for entry in references if entry.speaker}
     if (beside := args.reference.parent / "utt2spk").is_file() or args.speakers:
-        speakers |= {entry.id: entry.text.strip() for entry in read_transcripts(args.speakers or beside, "ref")}
+        lines = read_text_lines(args.speakers or beside, args.encoding)
+        speakers |= {words[0]: " ".join(words[1:]) for words in map(str.split, lines) if words[1:]}
     paths = [path for path in (args.hypotheses, args.other) if path]
-    scores = [score_results(pair(references, path, language)) for path in paths]
+    scores = [score_results(pair(references, path, language, args.encoding)) for path in paths]
     by_speaker = [_by_speaker(score, speakers) for score in scores]
     comparisons = _compare(*scores) if args.other else {}
     for path, score in zip(paths, scores, strict=True):

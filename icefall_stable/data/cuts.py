@@ -104,7 +104,10 @@ def load_audio(cut: Cut, manifest_dir: Path) -> np.ndarray:
         return mix_audio(cut, lambda path: locate(path, manifest_dir))
     path, channel = audio_source(cut, manifest_dir)
     factor = speed_factor(cut)
-    return change_speed(read_audio(path, cut["start"] * factor, cut["duration"] * factor, channel), factor)
+    samples = change_speed(read_audio(path, cut["start"] * factor, cut["duration"] * factor, channel), factor)
+    if (seconds := len(samples) / SAMPLE_RATE) < cut["duration"] - _AUDIO_FRAME_TOLERANCE * FRAME_SHIFT:
+        raise ValueError(f"{path} has only {seconds:.2f} s of its {cut['duration']:.2f} s; has the file changed?")
+    return samples
 
 
 def audio_source(cut: Cut, manifest_dir: Path) -> tuple[Path, Channel]:

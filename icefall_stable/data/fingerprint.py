@@ -4,8 +4,10 @@ Everything is computed from the manifests, so it works for any folder, icefall's
 """
 
 import hashlib
+import io
 import json
 import zipfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from icefall_stable.console import track
-from icefall_stable.data.cuts import Cut, cut_text
+from icefall_stable.data.cuts import Cut, cut_text, store_features
 from icefall_stable.data.manifest import SPEED_COPY, read_lines
 from icefall_stable.data.prepared import PreparedData
+from icefall_stable.data.records import Utterance
 from icefall_stable.data.supervisions import cut_duration
 from icefall_stable.files import atomic_path
 
@@ -39,15 +42,24 @@ def split_fingerprint(data: PreparedData, split: str) -> Fingerprint:
     )
 
 
-def training_keys(data: PreparedData) -> np.ndarray:
-    """(N, 2), for the training splits of the folder and of those added to it."""
-    return np.concatenate(
-        [np.zeros((0, 2), np.int64), *(split_fingerprint(*one).keys for one in data.sets("train").values())]
-    )
+def keys_of_splits(data: PreparedData, splits: Iterable[str]) -> np.ndarray:
+    """(N, 2), in the order of the manifests."""
+    return np.concatenate([np.zeros((0, 2), np.int64), *(split_fingerprint(data, split).keys for split in splits)])
 
 
-def label_key(cut_id: str, seconds: float, text: str) -> int:
-    return _hash(cut_id, f"{seconds:.2f}", text)
+def line_keys(line: bytes) -> tuple[bool, tuple[int, int]]:
+    """Whether a manifest's line is a speed-perturbed copy, and its keys."""
+    try:
+        cut = json.loads(line)
+        return bool(SPEED_COPY.search(cut["id"])), _keys(cut)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):  # the loader names such a cut
+        return False, (_hash(line), _hash(line))
+
+
+def unprepared_keys(utterance: Utterance, seconds: float, features: np.ndarray) -> tuple[int, int]:
+    """The keys that an utterance of a source has once it is prepared."""
+    checksum = store_features(io.BytesIO(), features)[1]
+    return _label_key(utterance.id, seconds, utterance.text), _sound_key(checksum, utterance.start, seconds)
 
 
 def _cached(manifest: Path) -> Fingerprint:
@@ -66,11 +78,8 @@ def _cached(manifest: Path) -> Fingerprint:
 def _read(manifest: Path) -> Fingerprint:
     digest, keys = hashlib.blake2b(digest_size=8), bytearray()
     for line in track(read_lines(manifest), f"Fingerprinting {manifest.name}"):
-        try:
-            cut = json.loads(line)
-            is_copy, pair = SPEED_COPY.search(cut["id"]), np.array(_keys(cut), "<i8").tobytes()
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):  # the loader names such a cut
-            is_copy, pair = None, np.array([_hash(line)] * 2, "<i8").tobytes()
+        is_copy, both = line_keys(line)
+        pair = np.array(both, "<i8").tobytes()
         digest.update(pair)
         keys += b"" if is_copy else pair
     return Fingerprint(digest.hexdigest(), np.frombuffer(keys, "<i8").reshape(-1, 2))
@@ -78,10 +87,18 @@ def _read(manifest: Path) -> Fingerprint:
 
 def _keys(cut: Cut) -> tuple[int, int]:
     seconds = cut_duration(cut)
-    label = label_key(cut["id"], seconds, cut_text(cut))
+    label = _label_key(cut["id"], seconds, cut_text(cut))
     if checksum := (cut.get("custom") or {}).get("features_checksum"):
-        return label, _hash(checksum.rpartition(":")[2], f"{cut['start']:.2f} {seconds:.2f}")
+        return label, _sound_key(checksum, cut["start"], seconds)
     return label, _hash(label, (cut.get("features") or {}).get("type"))
+
+
+def _label_key(cut_id: str, seconds: float, text: str) -> int:
+    return _hash(cut_id, f"{seconds:.2f}", text)
+
+
+def _sound_key(checksum: str, start: float, seconds: float) -> int:
+    return _hash(checksum.rpartition(":")[2], f"{start:.2f} {seconds:.2f}")
 
 
 def _hash(*values: object) -> int:

@@ -33,7 +33,13 @@ NOISE_MANIFEST = "musan_cuts.jsonl.gz"
 LIBRISPEECH_MINI = ("train-clean-5", "dev-clean-2")
 LIBRISPEECH_TRAIN = ("train-clean-100", "train-clean-360", "train-other-500")
 _LIBRISPEECH_UNION = "train-all-shuf"
-_FOR_ALL_CORPORA = ("min_utterance_duration", "max_utterance_duration", "speed_copies")
+_FOR_ALL_CORPORA = (
+    "min_utterance_duration",
+    "max_utterance_duration",
+    "speed_copies",
+    "on_the_fly_feats",
+    "input_strategy",
+)
 _REMEDY = "Run ./prepare.sh or `icefall-stable prepare`"
 
 

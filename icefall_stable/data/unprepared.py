@@ -1,13 +1,13 @@
 """Evaluation batches straight from a table or any other source, so that a model can be tested with nothing prepared."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from icefall_stable.data.batch import Batch, Rejected
-from icefall_stable.data.preparation.examine import examine
+from icefall_stable.data.preparation.examine import Examination, examine
 from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.records import Problem
 from icefall_stable.data.sources.source import SourceConfig, read_sources
@@ -17,7 +17,12 @@ from icefall_stable.features.front_end import FrontEnd
 
 
 def source_batches(
-    source: Path, config: SourceConfig, split: str | None, front_end: FrontEnd, seconds: float
+    source: Path,
+    config: SourceConfig,
+    split: str | None,
+    front_end: FrontEnd,
+    seconds: float,
+    note: Callable[[Examination], object] = lambda found: None,
 ) -> Iterator[Batch]:
     """The utterances of `split`, or all of them, about `seconds` at a time. An unusable one is rejected by name."""
     rows: list[tuple[str, str, np.ndarray]] = []
@@ -31,7 +36,7 @@ def source_batches(
             seen[record.split] = None
             if split not in (None, record.split):
                 continue
-            found = examine(record)
+            note(found := examine(record))
             if found.features is None:
                 rejected.append(Rejected(record.id, found.problems[-1].kind, found.problems[-1].detail, record.text))
             elif isinstance(front_end, Fbank):

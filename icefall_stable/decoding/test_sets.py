@@ -10,11 +10,13 @@ import numpy as np
 from icefall_stable.checkpoint.trained import TrainedModel
 from icefall_stable.data.batch import Batch
 from icefall_stable.data.config import DataConfig
-from icefall_stable.data.fingerprint import label_key, split_fingerprint
+from icefall_stable.data.fingerprint import split_fingerprint, unprepared_keys
 from icefall_stable.data.loader import eval_batches
+from icefall_stable.data.preparation.examine import Examination
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.sources.source import SourceConfig
 from icefall_stable.data.unprepared import source_batches
+from icefall_stable.decoding.transcript_files import warn_of_model_labels
 from icefall_stable.errors import UserError
 
 
@@ -54,14 +56,18 @@ def prepared_set(name: str, data: PreparedData, split: str, config: DataConfig, 
 def source_set(
     source: Path, split: str | None, reading: SourceConfig, config: DataConfig, trained: TrainedModel
 ) -> TestSet:
-    front_end, keys = trained.model.encoder.front_end, []
+    keys: list[tuple[int, int]] = []
+    by_model: list[bool] = []
+
+    def note(found: Examination) -> None:
+        if found.features is not None:
+            keys.append(unprepared_keys(found.utterance, found.seconds, found.features))
+        by_model.append(found.utterance.model_labelled)
 
     def batches() -> Iterator[Batch]:
-        for batch in source_batches(source, reading, split, front_end, config.batch_seconds):
-            for cut_id, text, frames in zip(batch.cut_ids, batch.texts, batch.lengths.tolist(), strict=True):
-                seconds = frames / front_end.frames_per_second  # within a few frames of the true duration
-                keys.append([label_key(cut_id, seconds + step / 100, text) for step in range(-3, 4)])
-            yield batch
+        del keys[:], by_model[:]  # tuning reads them more than once
+        yield from source_batches(source, reading, split, trained.model.encoder.front_end, config.batch_seconds, note)
+        warn_of_model_labels(source, sum(by_model))
 
     name = source.resolve().name.partition(".")[0] + (f"-{split}" if split else "")
-    return TestSet(name, source, reading.language, batches, lambda: np.array(keys, np.int64).reshape(-1, 7))
+    return TestSet(name, source, reading.language, batches, lambda: np.array(keys, np.int64).reshape(-1, 2))

@@ -1,24 +1,25 @@
 """Reading references and hypotheses from files, and pairing them for `score`."""
 
 import ast
-import csv
 import dataclasses
 import itertools
 import logging
+import os
 import re
 import tempfile
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from icefall_stable.data.audio import AUDIO_SUFFIXES
 from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.records import Problem, printable
-from icefall_stable.data.sources.fields import match_columns
+from icefall_stable.data.sources.fields import Columns, column_key, match_columns
 from icefall_stable.data.sources.json_lines import read_objects
 from icefall_stable.data.sources.source import SourceConfig, read_sources
-from icefall_stable.data.sources.table import DELIMITERS, LINES_BEFORE_HEADER
+from icefall_stable.data.sources.table import DELIMITERS, LINES_BEFORE_HEADER, is_remark, read_rows
 from icefall_stable.data.sources.text_files import read_text_lines
 from icefall_stable.data.text import normalize_text
 from icefall_stable.decoding.scoring import Result
@@ -30,6 +31,13 @@ Side = Literal["ref", "hyp"]
 
 MAX_WORDS = 50_000  # in one transcript, since the edit distance takes the square of that
 _RECOGS_LINE = re.compile(r"(.*):\t(ref|hyp|timestamp_\w+)=(\[.*\])\s*")
+_TRN_LINE = re.compile(r"(.*)\((\S*[\d_-]\S*)\)\s*")  # sclite's: the words, and then the id
+_JSON_START = re.compile(r'\[$|\[? *\{ *(?:"|$)')  # and not a mark such as [noise]
+# Where a file holds both sides, as NeMo's output does, `text` is the reference.
+_SIDE_NAMES = {
+    "ref": ("ref", "reference", "references", "groundtruth", "truth", "gold"),
+    "hyp": ("hyp", "hypothesis", "hypotheses", "predtext", "pred", "prediction", "predictions", "predicted", "asrtext"),
+}
 
 
 class Entry(NamedTuple):
@@ -39,9 +47,9 @@ class Entry(NamedTuple):
     audio: str | None = None
 
 
-def read_transcripts(path: Path, side: Side) -> list[Entry]:
+def read_transcripts(path: Path, side: Side, encoding: str | None = None) -> list[Entry]:
     """Kaldi text, a table, any source of `prepare`, or what `decode` or `transcribe` wrote."""
-    entries = list(_read(path, side))
+    entries = [one._replace(id=unicodedata.normalize("NFC", one.id)) for one in _read(path, side, encoding)]
     if not entries:
         raise UserError(f"{path} has no transcripts. Give a file with an id and a text on each line.")
     name, count = Counter(entry.id for entry in entries).most_common(1)[0]
@@ -49,18 +57,22 @@ def read_transcripts(path: Path, side: Side) -> list[Entry]:
         raise UserError(f"{path} has {count} transcripts for {printable(name)}. Give each utterance its own id.")
     if long := next((entry for entry in entries if len(entry.text.split()) > MAX_WORDS), None):
         raise UserError(f"{path}: {printable(long.id)} has over {MAX_WORDS:,} words. Score it in parts.")
+    if side == "ref" and not any(entry.text.strip() for entry in entries):
+        raise UserError(f"{path} has no words to score against. Put a space between each id and its text.")
     return entries
 
 
-def pair(references: Sequence[Entry], path: Path, language: str) -> list[Result]:
-    """A result for each reference. A hypothesis is found by its id, or else by the name of its audio file."""
-    stems = Counter(_stem(entry) for entry in references)
-    known = {_stem(entry): entry.id for entry in references if stems[_stem(entry)] == 1}
-    known |= {entry.audio: entry.id for entry in references if entry.audio}
-    known |= {entry.id: entry.id for entry in references}
+def pair(references: Sequence[Entry], path: Path, language: str, encoding: str | None = None) -> list[Result]:
+    """A result for each reference. A hypothesis is found by its audio file, its id, or the name of its audio file."""
+    hypotheses = read_transcripts(path, "hyp", encoding)
+    by_audio = _unambiguous((entry.audio, entry.id) for entry in references)
+    whole_files = _unambiguous((entry.audio, entry.id) for entry in hypotheses)
+    known = _unambiguous((_stem(entry), entry.id) for entry in references) | {one.id: one.id for one in references}
     texts, extra = {}, []
-    for entry in read_transcripts(path, "hyp"):
-        name = known.get(entry.id) or known.get(entry.audio or "") or known.get(_stem(entry))
+    for entry in hypotheses:
+        # Files of one name in several folders get ids that depend on the order of the rows, so the path comes first.
+        name = by_audio.get(entry.audio) if entry.audio in whole_files else None
+        name = name or known.get(entry.id) or known.get(_stem(entry))
         if name is None:
             extra.append(entry.id)
         elif name in texts:
@@ -82,41 +94,94 @@ def pair(references: Sequence[Entry], path: Path, language: str) -> list[Result]
     return [one if one.cut_id in texts else dataclasses.replace(one, failure="no hypothesis") for one in results]
 
 
+def warn_of_model_labels(path: Path, count: int) -> None:
+    if count:
+        logger.warning("A model wrote %d of the references in %s, so its mistakes count as right.", count, path)
+
+
 def _stem(entry: Entry) -> str:
     path = Path(entry.audio or entry.id)
     return path.stem if path.suffix.lower() in AUDIO_SUFFIXES else entry.id
 
 
-def _read(path: Path, side: Side) -> Iterator[Entry]:
+def _unambiguous(pairs: Iterable[tuple[str | None, str]]) -> dict[str | None, str]:
+    pairs = list(pairs)
+    counts = Counter(key for key, _ in pairs)
+    return {key: name for key, name in pairs if key and counts[key] == 1}
+
+
+def _read(path: Path, side: Side, encoding: str | None) -> Iterator[Entry]:
     if path.is_dir():
-        return _read_source(path)
-    lines = [line.rstrip("\n") for line in read_text_lines(path)]
-    first = next(filter(str.strip, lines), "").strip()
+        return _read_source(path, side, encoding)
+    lines = [line.rstrip("\n") for line in read_text_lines(path, encoding)]
+    first = next((line.strip() for line in lines if _has_content(line)), "")
     if _RECOGS_LINE.fullmatch(first):
         return _read_recogs(path, lines, side)
-    if first.startswith(("{", "[")):
-        return _read_transcribed(path) if '"format_version"' in first else _read_source(path)
+    if _JSON_START.match(first):
+        return _read_json(path, side, encoding)
     for (number, line), delimiter in itertools.product(enumerate(lines[:LINES_BEFORE_HEADER], start=1), DELIMITERS):
-        header = next(csv.reader([line], delimiter=delimiter), [])
-        columns = {
-            field: key for field, (key, _) in match_columns(enumerate(header), f"{path}, line {number},").items()
-        }
-        if "text" in columns and "audio" in columns:
-            return _read_source(path)
-        if "text" in columns and "id" in columns:
-            return _read_id_table(path, lines, number, delimiter, columns)
-    if path.suffix.lower() == ".csv":
+        header = next(read_rows(iter([(number, line)]), delimiter, 1, 0))[1]
+        usual = match_columns(enumerate(header), f"{path}, line {number},")
+        columns = usual | _side_column(enumerate(header), side)
+        if "text" in columns and "audio" in columns and columns == usual:
+            return _read_source(path, side, encoding)
+        if "text" in columns and columns.keys() & {"id", "audio"}:
+            return _read_table(path, lines, number, delimiter, header, columns)
+    filled = list(filter(_has_content, lines))
+    if path.suffix.lower() == ".csv" or (filled and all(re.match(r"[^\s,;|]+[,;|]\S", line) for line in filled)):
         raise UserError(f"{path} has no header. Add a first row that names the columns id (or audio) and text.")
-    return _read_kaldi_text(lines)
+    if all(matches := list(map(_TRN_LINE.fullmatch, filled))):
+        return (Entry(match[2], match[1]) for match in matches if match)
+    return _read_kaldi_text(path, filled)
 
 
-def _read_source(path: Path) -> Iterator[Entry]:
+def _has_content(line: str) -> bool:
+    return bool(line.strip()) and not line.startswith(("# ", "```"))
+
+
+def _side_column(names: Iterable[tuple[Any, str]], side: Side) -> Columns:
+    return next(({"text": (key, 1.0)} for key, name in names if column_key(name) in _SIDE_NAMES[side]), {})
+
+
+def _read_source(path: Path, side: Side, encoding: str | None) -> Iterator[Entry]:
+    by_model = 0
     with tempfile.TemporaryDirectory() as scratch:
-        for record in list_utterances(read_sources(path, SourceConfig(), Path(scratch)), "none"):
+        for record in list_utterances(read_sources(path, SourceConfig(encoding=encoding), Path(scratch)), "none"):
             if not isinstance(record, Problem):
+                by_model += record.model_labelled and side == "ref"
                 yield Entry(record.id, record.text, record.speaker, record.audio)
             elif record.unusable:
                 raise UserError(printable(f"{path}: {record.id}: {record.detail}. Correct or remove it."))
+    warn_of_model_labels(path, by_model)
+
+
+def _read_json(path: Path, side: Side, encoding: str | None) -> Iterator[Entry]:
+    first = next((value for _, value in read_objects(path, encoding) if isinstance(value, dict)), {})
+    if "format_version" in first:
+        yield from _read_transcribed(path)
+        return
+    usual = match_columns(zip(first, first, strict=True), str(path))
+    columns = usual | _side_column(zip(first, first, strict=True), side)
+    if "text" not in columns or not columns.keys() & {"id", "audio"} or ("audio" in columns and columns == usual):
+        yield from _read_source(path, side, encoding)
+        return
+    for place, row in read_objects(path, encoding):
+        if isinstance(row, Problem) or not isinstance(row.get(columns["text"][0]), str):
+            raise UserError(f"{place} has no text under {columns['text'][0]!r}. Correct or remove it.")
+        yield _entry({field: row.get(key) for field, (key, _) in columns.items()}, path, place)
+
+
+def _entry(cells: dict[str, Any], path: Path, place: str) -> Entry:
+    name, text, speaker, audio = (
+        "" if cells.get(field) is None else str(cells[field]).strip() for field in ("id", "text", "speaker", "audio")
+    )
+    if not name and not audio:
+        raise UserError(f"{place} has no id. Give it one, or remove it.")
+    return Entry(name or audio, text, speaker or None, _absolute(path.parent / audio) if audio else None)
+
+
+def _absolute(audio: Path | str) -> str:
+    return os.path.abspath(audio)  # noqa: PTH100 (as the sources do, it drops ".." but keeps links)
 
 
 def _read_recogs(path: Path, lines: Sequence[str], side: Side) -> Iterator[Entry]:
@@ -137,28 +202,33 @@ def _read_transcribed(path: Path) -> Iterator[Entry]:
         if isinstance(value, Problem) or not isinstance(value.get("path"), str):
             raise UserError(f"{place} is not what `transcribe --json` prints. Transcribe again.")
         if "text" in value:
-            yield Entry(value["path"], str(value["text"]), audio=str(Path(value["path"]).absolute()))
+            yield Entry(value["path"], str(value["text"]), audio=_absolute(value["path"]))
 
 
-def _read_id_table(
-    path: Path, lines: Sequence[str], start: int, delimiter: str, columns: dict[str, int]
+def _read_table(
+    path: Path, lines: Sequence[str], start: int, delimiter: str, header: list[str], columns: Columns
 ) -> Iterator[Entry]:
-    width = len(next(csv.reader([lines[start - 1]], delimiter=delimiter)))
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and '"' not in lines[start - 1] else csv.QUOTE_MINIMAL
-    rows = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter, quoting=quoting, strict=True)
-    try:
-        for row in (row for row in rows if "".join(row).strip()):
-            if "".join(row[width:]).strip():
-                raise csv.Error("more cells than columns")
-            cells = {field: row[key].strip() for field, key in columns.items() if key < len(row)}
-            yield Entry(cells.get("id", ""), cells.get("text", ""), cells.get("speaker") or None)
-    except csv.Error as error:
-        raise UserError(f"{path}, line {start + rows.line_num}: {error}. Put double quotes around the text.") from None
+    key = columns.get("id") or columns["audio"]
+    numbered = enumerate((f"{line}\n" for line in lines[start:]), start=start + 1)
+    for number, row in read_rows(numbered, delimiter, len(header), key[0]):
+        if not "".join(row).strip() or row == header:
+            continue
+        if is_remark([cell.strip() for cell in row], columns | {"audio": key}):
+            logger.info("%s, line %d, is passed over as a remark.", path, number)
+        elif "".join(row[len(header) :]).strip():
+            raise UserError(f"{path}, line {number}: more cells than columns. Put double quotes around the text.")
+        else:
+            cells = {field: row[column] for field, (column, _) in columns.items() if column < len(row)}
+            yield _entry(cells, path, f"{path}, line {number},")
 
 
-def _read_kaldi_text(lines: Sequence[str]) -> Iterator[Entry]:
+def _read_kaldi_text(path: Path, lines: Sequence[str]) -> Iterator[Entry]:
     """`transcribe --names` puts a tab after each path, which may have spaces in it."""
-    for line in filter(str.strip, lines):
-        before_tab = line.partition("\t")[0]
-        name = before_tab if Path(before_tab).suffix.lower() in AUDIO_SUFFIXES else line.split()[0]
-        yield Entry(name, line.partition(name)[2])
+    if all(line.split()[0].strip(".,'?!").isalpha() for line in lines):
+        logger.warning("%s: each line's first word is taken for its id. If there are no ids, add them.", path)
+    for line in map(str.lstrip, lines):
+        before_tab = line.partition("\t")[0].rstrip()
+        if Path(before_tab).suffix.lower() in AUDIO_SUFFIXES:
+            yield Entry(before_tab, line.partition("\t")[2], audio=_absolute(before_tab))
+        else:
+            yield Entry(name := line.split()[0], line.removeprefix(name))

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from icefall_stable.data.config import DataConfig
+from icefall_stable.data.fingerprint import split_fingerprint
 from icefall_stable.data.loader import eval_batches
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ class DevErrors:
     def __init__(self, step: TrainingStep, data: PreparedData, tokenizer: Tokenizer) -> None:
         self.step, self.sets, self.tokenizer = step, data.sets("dev"), tokenizer
         self.best_rate, self.best_epoch = math.inf, 0
+        self._digests = sorted(split_fingerprint(*one).digest for one in self.sets.values())
 
     def measure(self, is_stopping: Callable[[], object]) -> dict[str, Score]:
         """Ends early, with part of the utterances, once `is_stopping()`."""
@@ -38,7 +40,12 @@ class DevErrors:
         mine = {name: self._decode(recognizer, *one, config.data, is_stopping) for name, one in self.sets.items()}
         self.step.model.train()
         parts = ranks.gather(mine)
-        return {name: score_results(result for part in parts for result in part[name]) for name in self.sets}
+        scores = {name: score_results(result for part in parts for result in part[name]) for name in self.sets}
+        for name in [name for name, score in scores.items() if not any(score.word_counts)]:
+            if not is_stopping():
+                logger.warning("%s has no words that can be read, so it gives no error rate.", name)
+            del scores[name]
+        return scores
 
     def note(self, epoch: int, scores: Mapping[str, Score]) -> list[str]:
         """The further names for this epoch's checkpoint. It is the best if the mean over the sets is."""
@@ -58,9 +65,11 @@ class DevErrors:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_valid_wer": self.best_rate, "best_valid_wer_epoch": self.best_epoch}
+        return {"best_valid_wer": self.best_rate, "best_valid_wer_epoch": self.best_epoch, "dev_sets": self._digests}
 
     def load_state_dict(self, contents: Mapping[str, Any]) -> None:
+        if contents.get("dev_sets", self._digests) != self._digests:  # rates on other data cannot be compared
+            return
         self.best_rate = contents.get("best_valid_wer", math.inf)
         self.best_epoch = contents.get("best_valid_wer_epoch", 0)
 

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _CTC_WEIGHT = 0.2
 _FINE_TUNING_RATE = 1 / 3  # of the rate for a new model
 _KEPT_IN_FINE_TUNING = ("rnnt_type", "ctc_loss_scale")  # the objective that the weights are used to
+_READ_FIRST = {"exp_dir": Path, "init_from": Path, "encoder": str, "model_size": str}  # these decide the others' types
 
 
 def plan_run(given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> TrainConfig:
@@ -32,7 +33,9 @@ def plan_run(given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) 
     asked = {**(recipe or {}), **given}
     if unknown := asked.keys() - training_flag_names():
         raise UserError(f"There is no training flag {flag_name(min(unknown))}. See `icefall-stable train --help`.")
-    exp_dir, init_from = Path(asked.get("exp_dir", TrainConfig.exp_dir)), asked.get("init_from")
+    given = {**given, **{name: convert(name, given[name], kind) for name, kind in _READ_FIRST.items() if name in given}}
+    asked |= given
+    exp_dir, init_from = Path(asked.get("exp_dir") or TrainConfig.exp_dir), asked.get("init_from")
     stored = flags_of_run(exp_dir)
     # Only rank 0's machine need have the file to fine-tune.
     inherited = flags_in(Path(init_from)) if stored is None and init_from and Path(init_from).is_file() else {}
@@ -42,7 +45,7 @@ def plan_run(given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) 
     if stored is not None:
         _refuse_another_run(exp_dir, stored, given, family)
         _log_changes(stored, given)
-        stored |= locate_data(exp_dir, stored, given, Path(asked.get("data_dir", DataConfig.data_dir)))
+        stored |= locate_data(exp_dir, stored, given, Path(asked.get("data_dir") or DataConfig.data_dir))
     own = _typed(stored or {}, family) | given | {"encoder": family.name}
     if family_in(recipe or {}) not in (None, family):
         recipe = {name: value for name, value in (recipe or {}).items() if name not in ("encoder", "model_size")}
@@ -112,6 +115,11 @@ def _refuse_another_run(exp_dir: Path, stored: Flags, given: Flags, family: Fami
             f"{exp_dir} has a run with --encoder {stored['encoder']}, but the flags ask for {family.name}. "
             "Leave the model's flags out, or train the other model in a new --exp-dir."
         )
+    if given.get("optimizer_name", optimizer := stored.get("optimizer_name")) != optimizer and optimizer:
+        raise UserError(
+            f"{exp_dir} has a run with --optimizer {optimizer}, whose state and rate do not suit another. Leave the "
+            "flag out, or start from its weights with --init-from in a new --exp-dir."
+        )
     if isinstance(origin := given.get("init_from"), Path) and str(origin.resolve()) != stored.get("init_from"):
         raise UserError(
             f"{exp_dir} already has a run, which did not start from --init-from {origin}. "
@@ -121,5 +129,8 @@ def _refuse_another_run(exp_dir: Path, stored: Flags, given: Flags, family: Fami
 
 def _log_changes(stored: Flags, given: Flags) -> None:
     for name, value in given.items():
-        if stored.get(name) not in (None, str(value.resolve()) if isinstance(value, Path) else value):
-            logger.info("%s changes from %s to %s.", flag_name(name), stored[name], value)
+        new: object = str(value.resolve()) if isinstance(value, Path) else value
+        if isinstance(value, tuple):
+            new = [str(Path(folder).resolve()) for folder in value]
+        if stored.get(name) not in (None, new):
+            logger.info("%s changes from %s to %s.", flag_name(name), stored[name], new)

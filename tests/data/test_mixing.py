@@ -1,5 +1,6 @@
 """Several corpora, excluded utterances, rooms and telephones."""
 
+import gzip
 import json
 from collections import Counter
 
@@ -8,10 +9,11 @@ import pytest
 
 from icefall_stable.data.augment import narrow_band, reverberate
 from icefall_stable.data.config import DataConfig
+from icefall_stable.data.cuts import load_audio
 from icefall_stable.data.loader import TrainLoader
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
-from tests.data.corpus import write_prepared
+from tests.data.corpus import read_split, write_audio, write_prepared
 
 
 def corpus(folder, ids):
@@ -68,6 +70,7 @@ PROBLEMS = [("a", "transcript_mismatch", False), ("b c", "silent", True), ("d", 
     [
         "\ufeff# wrong labels\r\na \r\n\r\nb c\r\nx".encode(),
         "a\nb c\nx\n".encode("utf-16"),
+        b'a.wav # too noisy\n"b c",wrong text\nx\t\n',
         json.dumps(
             {"problems": [dict(zip(("id", "kind", "unusable"), one, strict=True)) for one in PROBLEMS]}
         ).encode(),
@@ -80,6 +83,21 @@ def test_excluded_utterances_and_their_speed_copies_are_left_out_and_named(tmp_p
     assert sorted(heard(batches.batches(1))) == ["ab", "d"]
     assert list(map(str, batches.excluded)) == ["3 cuts are named by --exclude and left out: a, a_sp0.9, b c"]
     assert "1 of the 3 ids" in caplog.text
+
+
+def test_an_added_corpus_with_other_features_is_read_from_its_audio_on_request(two):
+    (manifest,) = two[1]["add_data"][0].glob("fbank/*.gz")
+    manifest.write_bytes(gzip.compress(gzip.decompress(manifest.read_bytes()).replace(b"kaldi-fbank", b"mfcc")))
+    with pytest.raises(UserError, match="--on-the-fly-feats true"):
+        loader(two[0], **two[1])
+    assert loader(two[0], on_the_fly_feats=True, **two[1]).num_batches == 24
+
+
+def test_audio_that_has_become_shorter_is_not_heard_with_the_whole_text(tone_recordings, tmp_path):
+    cut = next(iter(read_split(tone_recordings, "train").values()))
+    cut["recording"]["sources"][0]["source"] = str(write_audio(tmp_path / "short.wav", ""))
+    with pytest.raises(ValueError, match=r"has only 0\.10 s"):
+        load_audio(cut, tmp_path)
 
 
 def test_a_room_keeps_level_and_timing_and_adds_a_decaying_tail():

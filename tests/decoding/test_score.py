@@ -13,11 +13,17 @@ REFERENCES = {
     "text": "a ONE TWO THREE\nb FOUR FIVE\r\n\nc SIX\n",
     "ids.csv": '\ufeffResults\nID;Speaker;Text\na;x;ONE TWO THREE\n;;\nb;y;"FOUR FIVE"\nc;y;SIX\n',
     "audio.tsv": "audio\ttext\nwav/a.wav\tONE TWO THREE\nwav/b.wav\tFOUR FIVE\nwav/c.wav\tSIX\n",
+    "ids.jsonl": '{"id": "a", "ref": "ONE TWO THREE"}\n{"id": "b", "ref": "FOUR FIVE"}\n{"id": "c", "ref": "SIX"}\n',
     "recogs.txt": "a:\tref=['ONE', 'TWO', 'THREE']\na:\thyp=[]\nb:\tref=['FOUR', 'FIVE']\nc:\tref=['SIX']\n",
 }
 HYPOTHESES = {
     "kaldi": "c\nb FOUR FIVE\na ONE THREE\n",
     "names": "my clips/a.wav\tONE THREE\nmy clips/b.wav\tFOUR FIVE\nmy clips/c.wav\t\n",
+    "both sides": "audio,text,prediction\na.wav,ONE TWO THREE,ONE THREE\nb.wav,FOUR FIVE,FOUR FIVE\nc.wav,SIX,\n",
+    "nemo": "".join(
+        json.dumps({"audio_filepath": f"{name}.wav", "text": "ONE TWO THREE", "pred_text": text}) + "\n"
+        for name, text in [("a", "ONE THREE"), ("b", "FOUR FIVE"), ("c", "")]
+    ),
     "recogs": "a:\tref=['X']\na:\thyp=['ONE', 'THREE']\nb:\thyp=['FOUR', 'FIVE']\nc:\thyp=[]\n",
     "json": "".join(
         json.dumps({"format_version": 1, "path": f"x/{name}.flac", **more}) + "\n"
@@ -68,6 +74,7 @@ def test_missing_and_extra_hypotheses_are_counted_and_named(score):
         ({"hyp": "a ONE\na TWO\n"}, "2 transcripts for a"),
         ({"hyp": "x/a.wav\tONE\ny/a.wav\tTWO\n"}, "two transcripts for a"),
         ({"hyp": "\n"}, "no transcripts"),
+        ({"hyp": "a|ONE TWO\nb|FOUR\n"}, "no header"),
         ({"hyp.csv": "a,ONE\n"}, "no header"),
         ({"hyp": "id,text\na,ONE, TWO\n"}, "line 2: more cells than columns"),
         ({"hyp": "a:\thyp=['ONE']\nb:\thyp=[exit()]\n"}, "line 2"),
@@ -75,6 +82,24 @@ def test_missing_and_extra_hypotheses_are_counted_and_named(score):
 )
 def test_a_file_that_cannot_be_paired_is_refused(score, files, message):
     assert message in score(status=2, text=REFERENCES["text"], **files)
+
+
+def test_clips_of_one_name_are_paired_by_their_paths(score, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for hyp in ("audio,text\nbob/1.wav,TWO\nann/1.wav,ONE\n", "bob/1.wav\tTWO\nann/1.wav\tONE\n"):
+        assert "WER 0.00%" in score(ref="audio,text\nann/1.wav,ONE\nbob/1.wav,TWO\n", hyp=hyp)
+
+
+def test_a_whole_recording_is_not_scored_against_one_of_its_segments(score):
+    ref = "audio,start,end,text\ntalk.wav,0,1,ONE\ntalk.wav,1,2,TWO\n"
+    assert "No id in" in score(status=2, ref=ref, hyp="audio,text\ntalk.wav,ONE TWO\n")
+
+
+def test_sclites_files_and_doubtful_references(score):
+    assert "WER 25.00%" in score(ref="A B (s-1)\nC D (s-2)\n", hyp="C D (s-2)\nA (s-1)\n")
+    assert "first word is taken for its id" in score(ref="ONE TWO THREE\n", hyp="ONE TWO SIX\n")
+    assert "no words to score against" in score(status=2, ref="u1\nu2\n", hyp="u1\nu2\n")
+    assert "A model wrote 1 of the references" in score(ref="audio,text,labelled_by\na.wav,ONE,model\n", hyp="a ONE\n")
 
 
 def test_a_difference_of_case_gets_a_hint_and_language_removes_it(score):

@@ -1,11 +1,18 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
 from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.errors import UserError
+from icefall_stable.model.transducer import Transducer
+from icefall_stable.options import flag_name
+from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
 from icefall_stable.training.step.optimizer import OptimConfig
+from icefall_stable.training.stored_flags import over_file, read_flags_file
+from tests.data.corpus import make_prepared
+from tests.model.pretrained_models import save_tiny_model
 from tests.training.runs import run
 
 
@@ -60,3 +67,77 @@ def test_the_rate_fades_over_the_end_of_the_run(tones, tmp_path):
     assert [fade(step, 100) for step in (1, 60, 80, 100)] == pytest.approx([1, 1, 0.5, 0.02])
     run(tones, tmp_path, lr_fade=0.4)
     assert read_checkpoint(tmp_path / "epoch-1.pt")["scheduler"]["base_lrs"] == pytest.approx([0.003 * 0.02])
+
+
+def test_values_may_be_text_or_lists(plan):
+    config = plan(initial_lr="1e-3", shuffle="no", num_epochs=2.0, add_data=[], data_weights=[2])
+    assert (config.optim.initial_lr, config.data.shuffle, config.num_epochs) == (0.001, False, 2)
+    assert config.data.weights == [2]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("lr_batches", 1e-300), ("lr_epochs", "1e-300"), ("max_duration", 1e300), ("scalar_min", -1e300)],
+        *[("prune_range", 10**30), ("initial_lr", "fast"), ("initial_lr", None), ("num_epochs", True)],
+        *[("exp_dir", 5), ("add_data", [5]), ("init_from", {"a": 1}), ("model_size", {}), ("encoder", ["a"])],
+    ],
+)
+def test_a_value_that_cannot_work_is_refused_by_its_flag(plan, name, value):
+    with pytest.raises(UserError, match=flag_name(name)):
+        plan(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"encoder_dim": 1000000}, "--encoder-dim must be at most"),
+        ({"num_encoder_layers": 10**9}, "--num-encoder-layers must be at most"),
+        ({"cnn_module_kernel": 10**9 + 1}, "--cnn-module-kernel must be at most"),
+        ({"encoder_dim": 32768, "num_encoder_layers": 500}, "too large for this machine"),
+        ({"encoder": "zipformer", "encoder_dim": "192,256,1000000,256,256,256"}, "--encoder-dim must be at most"),
+        ({"encoder": "zipformer", "downsampling_factor": "1,2,4,8,4,99999999"}, "--downsampling-factor must be at"),
+        ({"encoder": "zipformer", "encoder_dim": "32768", "num_encoder_layers": "99"}, "too large for this machine"),
+    ],
+)
+def test_an_absurd_size_is_refused_before_any_weight_is_made(plan, flags, message, monkeypatch):
+    monkeypatch.setattr(Transducer, "__init__", None)
+    with pytest.raises(UserError, match=message):
+        train(plan(**flags))
+
+
+def test_an_absurd_head_on_a_pretrained_encoder_is_refused(plan, tmp_path):
+    pytest.importorskip("transformers")
+    with pytest.raises(UserError, match="--head-dim must be at most"):
+        train(plan(pretrained=str(save_tiny_model(tmp_path / "whisper")), head_dim=1000000))
+
+
+@pytest.mark.parametrize("optimizer", ["eve", "scaled-adam"])
+def test_a_run_may_change_its_trained_layers_but_not_its_optimizer(tones, tmp_path, plan, optimizer):
+    for step, layers in enumerate(["0", "all", "0"], start=1):
+        run(tones, tmp_path, max_steps=step, train_encoder_layers=layers, optimizer_name=optimizer)
+    paths = (tmp_path / f"checkpoint-{step}.pt" for step in (1, 2, 3))
+    first, second, third = (read_checkpoint(path)["model"]["encoder.encoder_embed.out.weight"] for path in paths)
+    assert not first.equal(second)
+    assert second.equal(third) or optimizer == "scaled-adam"  # whose momentum takes some steps to run out
+    with pytest.raises(UserError, match=f"has a run with --optimizer {optimizer}"):
+        plan(optimizer_name="eve" if optimizer != "eve" else "scaled-adam")
+
+
+def test_a_file_of_flags_takes_any_spelling_but_not_two_values(tmp_path):
+    (path := tmp_path / "flags.json").write_text('{"--base-lr": 0.1, "optimizer": "eve", "flags": {"max-duration": 5}}')
+    assert read_flags_file(path) == {"initial_lr": 0.1, "optimizer_name": "eve", "max_duration": 5}
+    path.write_text('{"base-lr": 0.1, "initial_lr": 0.2}')
+    with pytest.raises(UserError, match="two values for --initial-lr"):
+        read_flags_file(path)
+
+
+def test_a_repeated_run_has_its_tokenizer_and_typed_flags_are_not_undone(tones, tmp_path, plan):
+    own = Path(shutil.copy(tones / "lang_word/bpe.model", tmp_path))
+    run(tones, tmp_path, max_steps=1, bpe_model=own, manifest_dir=tones / "fbank", use_ctc=False)
+    own.unlink()
+    run(tones, tmp_path, max_steps=2, manifest_dir=tones / "fbank")
+    in_file, new = read_flags_file(tmp_path / "train-flags.json"), {"exp_dir": tmp_path / "new"}
+    assert plan_run(over_file(new, in_file)).data.bpe_model == own
+    config = plan_run(over_file(new | {"data_dir": make_prepared(tmp_path / "other"), "ctc_loss_scale": 0.3}, in_file))
+    assert (config.data.manifest_dir, config.data.bpe_model, config.loss.ctc_loss_scale) == (None, None, 0.3)

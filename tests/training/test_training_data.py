@@ -1,6 +1,8 @@
 """A run knows what it trains on: its tokenizer, its corpus, and where that has moved."""
 
 import json
+import multiprocessing
+import re
 import shutil
 from pathlib import Path
 
@@ -8,12 +10,17 @@ import pytest
 import torch
 
 from icefall_stable.checkpoint.contents import read_checkpoint
+from icefall_stable.checkpoint.training_data import TrainingData
 from icefall_stable.cli.main import main
+from icefall_stable.data.config import DataConfig
+from icefall_stable.data.preparation.lock import lock_for_preparing
 from icefall_stable.data.preparation.vocabulary import train_tokenizer
+from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
+from icefall_stable.training.data_checks import shared_by_ranks
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
-from tests.data.corpus import WORDS, make_prepared, word_tokenizer, write_prepared
+from tests.data.corpus import WORDS, make_prepared, read_split, word_tokenizer, write_audio, write_prepared
 from tests.training.runs import command_flags, healthy_cuts, log_text, run
 
 ANIMALS = dict(zip(WORDS, ("hund", "katze", "maus", "esel", "igel", "wal"), strict=True))
@@ -147,3 +154,145 @@ def test_an_added_corpus_gets_tokens_and_dev_scores_and_resumes_exactly(tones, t
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["test", "animals/test"]
     (scores,) = (tmp_path / "whole/greedy_search").glob("scores-animals-test-*")
     assert json.loads(scores.read_text())["utterances"] == 2
+
+
+def test_a_fine_tuned_run_whose_data_is_gone_takes_neither_its_base_corpus_nor_a_sample(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(write_prepared(tmp_path / "data", {"train": healthy_cuts(12, "base")}), tmp_path / "base", max_steps=1)
+    mine = write_prepared(tmp_path / "mine", {"train": healthy_cuts(12)})
+    run(mine, tmp_path / "exp", max_steps=1, init_from=tmp_path / "base/checkpoint-1.pt")
+    mine.rename(tmp_path / "renamed")
+    for cuts in (healthy_cuts(12, "base"), healthy_cuts(3)):
+        write_prepared(tmp_path / "data", {"train": cuts})
+        with pytest.raises(UserError, match="no longer in"):
+            plan_run({})
+    with pytest.raises(UserError, match="holds another corpus"):
+        run(write_prepared(mine, {"train": healthy_cuts(12, "base")}), tmp_path / "exp")
+
+
+def test_a_fine_tuned_run_without_a_record_takes_only_data_that_moved_along(trained, tmp_path, monkeypatch, caplog):
+    here, there = tmp_path / "here", tmp_path / "there"
+    run(write_prepared(here / "mine", {"train": healthy_cuts(12)}), here / "exp", max_steps=1, init_from=trained)
+    contents = read_checkpoint(here / "exp/checkpoint-1.pt")
+    del contents["training_data"]
+    torch.save(contents, here / "exp/checkpoint-1.pt")
+    monkeypatch.chdir(here.rename(there))
+    make_prepared(there / "data")
+    assert plan_run({}).data.data_dir == there / "mine"
+    assert "by its place alone" in caplog.text
+    shutil.rmtree(there / "mine")
+    with pytest.raises(UserError, match="no longer in"):
+        plan_run({})
+
+
+def test_each_added_corpus_is_known_by_itself(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small, large, other = (
+        write_prepared(tmp_path / name, {"train": healthy_cuts(count, name)})
+        for name, count in (("data", 4), ("large", 20), ("other", 20))
+    )
+    run(small, tmp_path / "exp", max_steps=1, add_data=[large])
+    assert "data-changed" in [one.kind for one in run(small, tmp_path / "exp", max_steps=2, add_data=[other])]
+    with pytest.raises(UserError, match=r"data/fbank now holds another corpus"):
+        run(write_prepared(small, {"train": healthy_cuts(4, "new")}), tmp_path / "exp")
+    write_prepared(small, {"train": healthy_cuts(4, "data")})
+    shutil.rmtree(other)
+    with pytest.raises(UserError, match=r"no longer in .*other.* with --add-data"):
+        plan_run({})
+
+
+def test_a_run_may_go_on_with_other_splits_of_its_folder(tmp_path):
+    data = write_prepared(tmp_path / "data", {"S": healthy_cuts(8), "L": healthy_cuts(12, "more")})
+    run(data, tmp_path / "exp", max_steps=1, subset="S")
+    (change,) = [one for one in run(data, tmp_path / "exp", max_steps=2, subset="L") if one.kind == "data-changed"]
+    assert "now there are 12, of which 12 are new" in change.detail
+
+
+def test_excluded_utterances_are_not_heard_and_a_changed_list_is_an_incident(tmp_path, caplog):
+    cuts, listed = healthy_cuts(12), tmp_path / "list"
+    data = write_prepared(tmp_path / "data", {"train": cuts, "dev": cuts[:2]})
+    listed.write_text("good-0\ngood-1\n")
+    run(data, tmp_path / "exp", exclude=listed)
+    assert "are trained on" not in caplog.text
+    listed.write_text("good-0\n")
+    (change,) = [one for one in run(data, tmp_path / "exp", num_epochs=2) if one.kind == "data-changed"]
+    assert change.detail.startswith("--exclude changed; there were 10 training utterances, and now there are 11")
+    assert "1 of the 2 utterances of dev are trained on" in caplog.text
+    listed.unlink()
+    with pytest.raises(UserError, match="Say with --exclude where it is now"):
+        run(data, tmp_path / "exp", num_epochs=3)
+
+
+def test_the_tokenizer_of_an_unrelated_data_dir_is_no_excuse(tones, tmp_path):
+    german = in_other_words(tmp_path / "german", healthy_cuts(12))
+    with pytest.raises(UserError, match=r"cannot spell 100% .* Give --bpe-model"):
+        run(tones, tmp_path / "exp", manifest_dir=(german / "fbank").rename(german / "manifests"))
+
+
+def test_fine_tuning_on_two_languages_gets_tokens_for_both(trained, tones, tmp_path):
+    added = [in_other_words(tmp_path / "german", healthy_cuts(12))]
+    with pytest.raises(UserError, match="Add --new-token-layers true"):
+        run(tones, tmp_path / "exp", init_from=trained, add_data=added)
+    assert kept_layers(trained, tones, tmp_path / "exp", add_data=added, new_token_layers=True) == [ENCODER_LAYER]
+
+
+def test_new_tokens_leave_no_untrained_ctc_head(tones, tmp_path):
+    run(tones, tmp_path / "base", max_steps=1, ctc_loss_scale=0.5)
+    run(tones, tmp_path / "exp", max_steps=1, init_from=tmp_path / "base/checkpoint-1.pt", new_token_layers=True)
+    assert not read_checkpoint(tmp_path / "exp/checkpoint-1.pt")["model_config"]["ctc_head"]
+
+
+def test_ranks_would_notice_other_tokens_texts_or_dev_sets_of_the_same_size(tmp_path):
+    def shared(name, train, dev, tokenizer=None):
+        data = PreparedData(DataConfig(write_prepared(tmp_path / name, {"train": train, "dev": dev}, "en", tokenizer)))
+        return shared_by_ranks(data, data.tokenizer, TrainingData.of(data, b"")).items()
+
+    cuts, animals = healthy_cuts(6), train_tokenizer(list(ANIMALS.values()), "word", 100)
+    first = shared("first", cuts[:4], cuts[4:])
+    others = [(cuts[:4], cuts[4:]), (cuts[:4], cuts[4:], animals), (cuts[3::-1], cuts[4:]), (cuts[:4], cuts[:2])]
+    differences = [[name for name, _ in shared(str(n), *other) - first] for n, other in enumerate(others)]
+    assert differences == [[], ["the tokenizer"], ["the training utterances"], ["the dev sets"]]
+
+
+def test_a_run_keeps_prepare_out_of_its_folder(tones, tmp_path):
+    def try_to_prepare():
+        with pytest.raises(UserError, match="A run is using"), lock_for_preparing(tones, replaces_manifests=True):
+            pass
+
+    def adapt(trainer):
+        process.start()  # a process cannot be kept out by its own lock
+        process.join()
+
+    process = multiprocessing.get_context("fork").Process(target=try_to_prepare)
+    run(tones, tmp_path, max_steps=1, adapt=adapt)
+    assert process.exitcode == 0
+
+
+def test_a_grown_table_keeps_its_test_set_and_decode_warns_where_it_was_split_anew(tmp_path, caplog):
+    def prepare(count, folder, *more):
+        rows = [f"{write_audio(tmp_path / f'{n}.wav', 'ONE', seed=n).name},ONE" for n in range(count)]
+        (tmp_path / "all.csv").write_text("\n".join(["audio,text", *rows]))
+        flags = ["--token-type", "word", "--perturb-speed", "0", "--num-jobs", "1", "--stop-stage", "5"]
+        assert main(["prepare", str(tmp_path / "all.csv"), "--data-dir", str(folder), *flags, *more]) == 0
+        return folder
+
+    def warning(*flags):
+        caplog.clear()
+        assert main(["decode", "--exp-dir", str(tmp_path / "exp"), *map(str, flags)]) == 0
+        return re.findall(r"trained on (\d+) of its (\d+)", caplog.text)
+
+    run(data := prepare(160, tmp_path / "data"), tmp_path / "exp", max_steps=1)
+    heard, tested = read_split(data, "train").keys(), read_split(data, "test").keys()
+    assert tested < read_split(prepare(200, data), "test").keys()
+    assert warning() == []
+    drawn = read_split(prepare(200, tmp_path / "new", "--held-out-share", "0.1"), "test").keys()
+    assert warning("--data-dir", tmp_path / "new") == [(str(len(drawn & heard)), str(len(drawn)))]
+    rows = [f"other-{n},{n}.wav,TWO" for n in range(20)]  # only the sound is the same
+    (tmp_path / "some.csv").write_text("\n".join(["id,audio,text", *rows]))
+    assert warning(tmp_path / "some.csv") == [(str(len(heard & set(map(str, range(20))))), "20")]
+
+
+def test_an_empty_dev_set_makes_no_epoch_the_best(tmp_path):
+    run(write_prepared(tmp_path / "data", {"train": healthy_cuts(4), "dev": []}), tmp_path / "exp")
+    assert "dev has no words" in log_text(tmp_path / "exp")
+    assert not (tmp_path / "exp/best-valid-wer.pt").exists()

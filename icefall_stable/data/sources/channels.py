@@ -47,7 +47,7 @@ class ChannelReader:
         if not all(0 <= number < self._count(audio) for number in numbers):
             raise ValueError(
                 f"{value!r} is none of the {self._count(audio)} channels of {audio}; "
-                "write 0 and 1, A and B, left and right, or mix"
+                "write 0 and 1, A and B, left and right, or mix; rename a column that means something else"
             )
         return numbers[0] if len(numbers) == 1 else numbers
 

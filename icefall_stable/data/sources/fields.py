@@ -47,7 +47,7 @@ Columns = dict[str, tuple[Any, float]]
 def match_columns(names: Iterable[tuple[Any, str]], place: str) -> Columns:
     """Which of these (key, name) pairs holds which field."""
     ranked: dict[str, dict[int, list[tuple[Any, float]]]] = {}
-    keys = [(key, _column_key(name)) for key, name in names]
+    keys = [(key, column_key(name)) for key, name in names]
     for key, name in keys:
         if known := _known_names().get(name):
             field, rank, unit = known
@@ -71,7 +71,7 @@ def _known_names() -> dict[str, tuple[str, int, float]]:
     }
 
 
-def _column_key(name: str) -> str:
+def column_key(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
@@ -112,7 +112,7 @@ class RowReader:
                 speaker=None if speaker.casefold() in _MISSING else speaker,
                 split=split_name(_name(values.get("split"))),
                 channel=self._channels.channel(path, values.get("channel")),
-                model_labelled=_column_key(_name(values.get("labelled_by"))).startswith("model"),
+                model_labelled=column_key(_name(values.get("labelled_by"))).startswith("model"),
                 score=_rating(values.get("score")),
                 confidence=_rating(values.get("confidence")),
                 **_span(times),

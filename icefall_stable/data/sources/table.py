@@ -34,7 +34,7 @@ def read_table(path: Path, audio_folder: Path | None = None, encoding: str | Non
     head = list(itertools.islice((line for line in lines if line[1].strip()), 1))
     head += itertools.islice(lines, LINES_BEFORE_HEADER)
     first_row, delimiter, header, columns = _find_header(path, head) or _guess_columns(path, head)
-    rows = _rows(itertools.chain(head[first_row:], lines), delimiter, len(header), columns["audio"][0])
+    rows = read_rows(itertools.chain(head[first_row:], lines), delimiter, len(header), columns["audio"][0])
     first_rows = list(itertools.islice(rows, None if "channel" in columns else NAMES_TRIED))
     names = [cells[columns["audio"][0]] for _, cells in first_rows[:NAMES_TRIED] if len(cells) > columns["audio"][0]]
     reader = RowReader(audio_folder or choose_audio_folder(path.parent, names))
@@ -43,7 +43,7 @@ def read_table(path: Path, audio_folder: Path | None = None, encoding: str | Non
     for number, cells in itertools.chain(first_rows, rows):
         if (filled := _trimmed(cells)) in ([], header):
             continue
-        if _is_remark(filled, columns):
+        if is_remark(filled, columns):
             logger.info("%s, line %d, is passed over as a remark: %r", path, number, delimiter.join(filled)[:80])
         else:
             yield from _read_row(reader, cells, header, columns, delimiter, f"{path}, line {number}")
@@ -55,7 +55,7 @@ def read_ids_and_texts(path: Path, usual_delimiter: str) -> Iterator[tuple[str, 
     head = list(itertools.islice(lines, LINES_BEFORE_HEADER))
     after_ids = [match[1] for _, line in head if (match := _AFTER_ID.match(line))]
     delimiter = max(usual_delimiter + DELIMITERS, key=after_ids.count)
-    for number, cells in _rows(itertools.chain(head, lines), delimiter, 2, 0):
+    for number, cells in read_rows(itertools.chain(head, lines), delimiter, 2, 0):
         if not (filled := _trimmed(cells)):
             continue
         if filled[0] and len(set(filled[1:])) == 1:
@@ -67,7 +67,7 @@ def read_ids_and_texts(path: Path, usual_delimiter: str) -> Iterator[tuple[str, 
             yield Problem(filled[0] or place, "bad-record", detail)
 
 
-def _is_remark(cells: list[str], columns: Columns) -> bool:
+def is_remark(cells: list[str], columns: Columns) -> bool:
     """A comment, a footer, or a row of totals or units."""
     audio, text = (dict(enumerate(cells)).get(columns[field][0], "") for field in ("audio", "text"))
     if any(map(_looks_like_audio, cells)):
@@ -131,7 +131,7 @@ def _guess_columns(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str
     )
 
 
-def _rows(lines: Iterator[Line], delimiter: str, width: int, audio_column: int) -> Iterator[tuple[int, list[str]]]:
+def read_rows(lines: Iterator[Line], delimiter: str, width: int, audio_column: int) -> Iterator[tuple[int, list[str]]]:
     """Each row with its line number. With `csv` alone, a stray quote, as in Common Voice, would swallow later rows."""
 
     def names_audio(line: str, fewest_cells: int) -> bool:

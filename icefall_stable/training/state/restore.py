@@ -14,6 +14,7 @@ from icefall_stable.model.encoder import parse_layer_count
 from icefall_stable.model.families import family_named
 from icefall_stable.model.family import Run
 from icefall_stable.model.scales import apply_changes, move_scales_inside
+from icefall_stable.model.size_limits import build_within_limits
 from icefall_stable.model.transducer import Transducer, TransducerConfig
 from icefall_stable.options import config_values
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
@@ -32,11 +33,13 @@ _PER_TOKEN = ("decoder.embedding.", "joiner.output_linear.", "simple_am_proj.", 
 
 
 def choose_tokenizer(config: TrainConfig, data: PreparedData, start: Start) -> Tokenizer:
-    """A checkpoint's own tokenizer, unless --bpe-model replaces it for fine-tuning."""
+    """A checkpoint's own tokenizer, unless --bpe-model or --new-token-layers replaces it for fine-tuning."""
     stored = _checkpoints_tokenizer(start)
-    if stored and config.data.bpe_model is None:
+    if stored and config.data.bpe_model is None and (start.resumes or not config.new_token_layers):
         return Tokenizer(stored)
-    tokenizer = _joint_tokenizer(data) if config.data.add_data and config.data.bpe_model is None else data.tokenizer
+    keeps_tokens = start.resumes or (start.path and config.new_token_layers is False)
+    is_joint = config.data.add_data and config.data.bpe_model is None and not keeps_tokens
+    tokenizer = _joint_tokenizer(data) if is_joint else data.tokenizer
     if stored and start.resumes and stored != tokenizer.to_bytes():
         raise UserError(
             f"--bpe-model {config.data.bpe_model} is not the tokenizer that {start.path} was trained with. "
@@ -76,7 +79,9 @@ def _model_with_weights(config: TrainConfig, tokenizer: Tokenizer, start: Start,
     seed_everything(config.seed)
     with_ctc = config.loss.ctc_loss_scale > 0
     if start.path is None:
-        model = Transducer(_fitted_to_run(config.model.new_model(tokenizer.vocab_size, with_ctc), config, world_size))
+        model = build_within_limits(
+            _fitted_to_run(config.model.new_model(tokenizer.vocab_size, with_ctc), config, world_size)
+        )
         if config.gentle_start:
             model.encoder.start_gently()
         return model
@@ -90,7 +95,8 @@ def _model_with_weights(config: TrainConfig, tokenizer: Tokenizer, start: Start,
         )
     if new_ctc and start.resumes:
         raise UserError(f"{start.path} has no CTC head. Give --ctc-loss-scale 0, or add one with --init-from.")
-    stored = dataclasses.replace(stored, vocab_size=tokenizer.vocab_size, ctc_head=stored.ctc_head or new_ctc)
+    ctc_head = with_ctc or (stored.ctc_head and not new_tokens)  # a new head that is not trained would stay random
+    stored = dataclasses.replace(stored, vocab_size=tokenizer.vocab_size, ctc_head=ctc_head)
     model = Transducer(_fitted_to_run(stored, config, world_size))
     fresh = _PER_TOKEN if new_tokens else ("ctc_output.",) if new_ctc else ()
     loaded = model_from_checkpoint(start.contents).state_dict()
