@@ -14,7 +14,7 @@ from icefall_stable.errors import UserError
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run, training_flag_names
-from icefall_stable.training.stored_flags import read_flags_file
+from icefall_stable.training.stored_flags import over_file, read_flags_file
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +37,7 @@ def run(args: argparse.Namespace) -> None:
 def training_flags(args: argparse.Namespace) -> dict[str, Any]:
     """The training flags that were typed, over those in --config. A command may have other flags beside them."""
     known, in_file = training_flag_names(), read_flags_file(args.config) if getattr(args, "config", None) else {}
-    given: dict[str, Any] = {name: value for name, value in in_file.items() if value is not None}
-    given |= {name: value for name, value in given_flags(args).items() if name in known}
+    given = {name: value for name, value in given_flags(args).items() if name in known}
     if getattr(args, "use_attention_decoder", None):
         raise UserError("There is no attention decoder here. Leave --use-attention-decoder out.")
     for name in ("fp16", "bf16"):
@@ -46,4 +45,4 @@ def training_flags(args: argparse.Namespace) -> dict[str, Any]:
             raise UserError(f"--use-{name} true contradicts --precision {given['precision']}. Give only one of them.")
     if args.use_fp16 is False:
         given.setdefault("precision", "fp32")
-    return given
+    return over_file(given, in_file)

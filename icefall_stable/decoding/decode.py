@@ -27,6 +27,7 @@ from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.decoding.search.weights import files_of, load_fusion, weights_of
 from icefall_stable.decoding.segments import SegmentConfig, split_at_pauses
 from icefall_stable.decoding.tune import tune
+from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import Fbank
 from icefall_stable.features.front_end import FrontEnd
 from icefall_stable.model.encoder import choose_chunking
@@ -55,7 +56,7 @@ class DecodeConfig:
     search: SearchConfig = field(default_factory=SearchConfig)
     data: DataConfig = field(default_factory=DataConfig)
     source: Path | None = None  # a table or any other source of `prepare`, to decode instead of prepared splits
-    language: str | None = option(None, "how the references are normalised (default: as the model's training texts)")
+    language: str | None = option(None, "normalise references and hypotheses so (default: as in training)")
     encoding: str | None = option(None, "of SOURCE's text, such as gb2312 (default: detected)")
     tune: bool = False  # first choose the search's weights on the dev splits, or on `source`
     streams: StreamConfig = field(default_factory=StreamConfig)
@@ -86,7 +87,7 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, object] | None = N
         logger.info("Decoding %s with %s", ", ".join(map(str, trained.sources)), recognizer.searcher)
         for test_set in test_sets:
             delay = DelayMeter(recognizer, trained.tokenizer, test_set.language, word_times)
-            for name, score in _score(test_set, trained, recognizer, delay).items():
+            for name, score in _score(test_set, trained, recognizer, delay, bool(config.language)).items():
                 inputs = {"weights": trained.sources[-1], "data": test_set.origin, **files_of(search)}
                 facts = provenance | ({"delay": delay.summary()} if delay.summary() else {})
                 write_reports(folder, f"{name.replace('/', '-')}-{suffix}", settings, score, facts, inputs)
@@ -122,11 +123,18 @@ def _dev_sets(config: DecodeConfig, trained: TrainedModel, data: "PreparedData")
     return [prepared_set(name, *split, config.data, trained) for name, split in data.sets("dev").items()]
 
 
-def _score(test_set: "TestSet", trained: TrainedModel, recognizer: Recognizer, delay: DelayMeter) -> dict[str, Score]:
+def _score(
+    test_set: "TestSet", trained: TrainedModel, recognizer: Recognizer, delay: DelayMeter, both_sides: bool
+) -> dict[str, Score]:
+    """With `both_sides` the hypotheses are normalised too, as the model may write in another style."""
     name, decoder = test_set.name, SplitDecoder(trained.tokenizer, recognizer, test_set.language, delay)
     batches = track(test_set.batches(), f"Decoding {name}")
     score = score_results(result for batch in batches for result in decoder.results(batch))
+    if both_sides:
+        score = score.rescored(lambda text: normalize_text(text, test_set.language))
     decoder.report(name, score)
+    if score.failures and not any(score.word_counts):
+        raise UserError(f"{name} has no transcript that can be read, so there is no score. Run `check-data` on it.")
     if words := str(delay):
         logger.info("%s: %s.", name, words)
     if trained.training_data and (heard := trained.training_data.count_heard(test_set.keys())):
@@ -174,8 +182,10 @@ class SplitDecoder:
                 yield Result(cut_id, reference, "", NOT_FINITE)
 
     def report(self, split: str, score: Score) -> None:
-        failures = [f"{cut_id} ({reason})" for cut_id, reason in score.failures.items()]
-        _warn(split, failures, "could not be decoded, and their words count as deletions")
+        failed = [(f"{one.cut_id} ({one.failure})", one.reference) for one in score.results if one.failure]
+        counted, lost = [name for name, text in failed if text], [name for name, text in failed if not text]
+        _warn(split, counted, "could not be decoded, and their words count as deletions")
+        _warn(split, lost, "could not be read, and are missing from the score")
         _warn(split, self.too_short, "are too short for the encoder, and give empty text")
         how = "at pauses" if isinstance(self.recognizer.front_end, Fbank) else "into equal pieces"
         _warn(split, self.in_pieces, f"are longer than {_MAX_WHOLE_SECONDS:.0f} s, and were cut {how}")

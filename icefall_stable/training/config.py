@@ -53,7 +53,9 @@ class TrainConfig:
     seed: int = option(42, "decides initial weights, batches, augmentation and dropout", minimum=0, maximum=2**32 - 1)
 
     device: str = option("auto", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"))
-    world_size: int = option(1, "processes to start on this machine, one per GPU; ignored under torchrun", minimum=1)
+    world_size: int = option(
+        1, "processes to start on this machine, one per GPU; ignored under torchrun", minimum=1, maximum=256
+    )
     master_port: int = option(12354, "the port on which those processes meet", minimum=1, maximum=65535)
     compile: bool = option(False, "compile the encoder's layers with torch.compile")
     scan_memory: bool | None = option(None, "try the largest batches before training (default: on a GPU)")
