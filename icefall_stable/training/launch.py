@@ -21,6 +21,7 @@ from icefall_stable.training.cluster.signals import TIME_IS_UP
 from icefall_stable.training.cluster.spawn import Exits, spawn_ranks
 from icefall_stable.training.cluster.watchdog import raising_abandoned_error
 from icefall_stable.training.config import MACHINE_FLAGS, TrainConfig
+from icefall_stable.training.data_checks import shared_by_ranks
 from icefall_stable.training.device_defaults import with_fitted_batch
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.journal import Journal
@@ -148,6 +149,7 @@ def _check_ranks_agree(trainer: Trainer, ranks: Ranks) -> None:
     values = config_values(trainer.config).items()
     mine = {flag_name(name): value for name, value in values if name not in MACHINE_FLAGS}
     mine |= {"the steps per epoch": trainer.loader.num_batches, "the vocabulary size": trainer.tokenizer.vocab_size}
+    mine |= shared_by_ranks(trainer.data, trainer.tokenizer, trainer.training_data)
     first, *others = ranks.gather(mine)
     for rank, theirs in enumerate(others, start=1):
         if name := next((name for name in first if first[name] != theirs[name]), None):

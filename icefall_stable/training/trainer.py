@@ -118,11 +118,11 @@ class Trainer:
         facts = self.loader.num_batches, self.tokenizer.to_bytes(), self.data.language
         state = self.step, self.position, average, snapshots
         saver = Saver(*state, *facts, self.reporter.incidents, lambda: self.journal.exp_dir, self.position.step)
-        record, data_changes = record_training_data(self.data, self.tokenizer, self.start)
-        if self.start.resumes and not data_changes:  # rates on other data cannot be compared
+        self.training_data, data_changes = record_training_data(self.data, self.tokenizer, self.start)
+        if self.start.resumes:
             self.dev_errors.load_state_dict(self.start.contents)
         self.start.changes = data_changes + changes_of_machine(self.start, self.ranks.world_size)
-        saver.parts += [record, self.dev_errors]
+        saver.parts += [self.training_data, self.dev_errors]
         return saver
 
     def _begin(self) -> None:
