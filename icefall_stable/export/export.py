@@ -103,6 +103,7 @@ def _write_pretrained(trained: TrainedModel, record: dict[str, Any], folder: Pat
     """Returns the flags with which icefall loads it."""
     contents = model_contents(trained.model, trained.tokenizer.to_bytes(), trained.language)
     contents |= {"rnnt_type": trained.rnnt_type, "export": record}
+    contents |= trained.training_data.for_export() if trained.training_data else {}
     family = family_of(trained.model.config)
     changes = family.export_for_icefall(trained.model) or {}
     same_model = changes.keys() <= {"model"}  # under other names at most, which we read too
