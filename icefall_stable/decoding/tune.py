@@ -72,6 +72,8 @@ def tune(
     `data` has the training transcripts, for LODR.
     """
     _check(config, trained, dev_sets)
+    # The method that suits the model, so that any word about it comes once and at once.
+    method = Searcher(trained.model, SearchConfig(config.decoding_method), trained.rnnt_type).config.decoding_method
     stored, speller = tuned.read_tuned(trained), Speller(trained.tokenizer, trained.language or dev_sets[0].language)
     scorers, bigram = Scorers(config, speller), None
     if config.uses_lm and not config.lodr and config.lodr_scale != 0 and data and data.train_splits:
@@ -83,9 +85,8 @@ def tune(
 
     @functools.cache
     def score(setting: SearchConfig) -> Score:
-        found = _score(
-            Searcher(trained.model, setting, trained.rnnt_type, fusion=scorers.fusion(setting)), batches, trained
-        )
+        searcher = Searcher(trained.model, replace(setting, decoding_method=method), fusion=scorers.fusion(setting))
+        found = _score(searcher, batches, trained)
         logger.info("Tuning: dev WER %.2f%% with %s", found.wer, as_flags(weights_of(setting)))
         return found
 

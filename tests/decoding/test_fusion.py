@@ -180,3 +180,8 @@ def test_flags_that_cannot_work_are_refused(flags, message):
 def test_a_named_file_is_never_ignored():
     with pytest.raises(ValueError, match="load_fusion"):
         Searcher(random_problem(vocab_size=SIZE)[0], SearchConfig(lm="a.arpa"))
+
+
+def test_a_scorer_of_another_vocabulary_is_refused():
+    with pytest.raises(ValueError, match="a scorer is for"):
+        Searcher(small_model(SIZE + 1), SearchConfig("modified_beam_search"), fusion=some_fusion())

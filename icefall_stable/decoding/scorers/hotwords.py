@@ -57,7 +57,10 @@ def read_phrases(source: Path | Iterable[str], speller: Speller) -> list[Phrase]
             "Write them as they sound, in the letters of the training text.",
             *(name, len(unspellable), printable(", ".join(unspellable[:_NAMED_IN_LOG])) + more),
         )
-    if not weights:
+    if weights:
+        weighted = sum(weight is not None for weight in weights.values())
+        logger.info("%s: %d phrase(s), %d with a weight of their own.", name, len(weights), weighted)
+    else:
         logger.warning("%s has no phrase to favour.", name)
     return [Phrase(*item) for item in weights.items()]
 

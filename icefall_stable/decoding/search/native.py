@@ -63,7 +63,7 @@ class NativeSearch:
             min(config.choices, decoder.vocab_size),
             config.max_sym_per_frame if greedy else EXPANSIONS_PER_BEAM * config.width,
             float(config.beam),
-            torch.tensor([_table_row(scorer) for scorer, _ in fusion.scorers], dtype=torch.int64),
+            torch.tensor([_table_row(scorer, decoder.vocab_size) for scorer, _ in fusion.scorers], dtype=torch.int64),
             torch.tensor([weight for _, weight in fusion.scorers], dtype=torch.float64),
             len(fusion.scorers),
             float(fusion.token_bonus),
@@ -109,9 +109,11 @@ def has_kernels(model: Transducer, fusion: Fusion) -> bool:
     return automata and len(fusion.scorers) <= _MAX_SCORERS and model.decoder.token_tables() is not None
 
 
-def _table_row(automaton: Scorer) -> list[int]:
+def _table_row(automaton: Scorer, vocab_size: int) -> list[int]:
     """`Automaton` in fusion.h: the start state, and the address of each array."""
     assert isinstance(automaton, Automaton)
+    if len(automaton.symbol_of) != vocab_size:
+        raise ValueError(f"a scorer is for {len(automaton.symbol_of)} tokens, and the model has {vocab_size}")
     start, *arrays = (getattr(automaton, field.name) for field in dataclasses.fields(automaton))
     assert all(array is None or (array.flags.c_contiguous and array.itemsize == 4) for array in arrays)
     return [start, *(0 if array is None else array.ctypes.data for array in arrays)]

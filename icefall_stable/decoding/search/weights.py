@@ -96,7 +96,7 @@ def _with_tuned(config: SearchConfig, trained: TrainedModel) -> SearchConfig:
         return config
     unused = set(weights_of(config))
     # The later of these weights were tuned to offset the earlier.
-    if config.uses_lm and "lm_scale" in unused:
+    if config.uses_lm and ("lm_scale" in unused or (config.lodr and not tuned.weights.get("lodr_scale"))):
         unused.add("lodr_scale")
     if config.uses_lm and "lodr_scale" in unused:
         unused.add("token_bonus")
