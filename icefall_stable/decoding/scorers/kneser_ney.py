@@ -38,9 +38,9 @@ def estimate(text: np.ndarray, vocab_size: int, order: int, min_count: int = 1) 
         totals = np.bincount(parents, own)[parents]
         backoffs[parents] = np.bincount(parents, taken)[parents] / totals
         probs[level] = (own - taken) / totals + backoffs[parents] * probs[links[level]]
-    log_probs, backoffs = (np.log10(values[kept]).astype(np.float32) for values in (probs, backoffs))
+    log_probs, log_backoffs = (np.log10(values[kept]).astype(np.float32) for values in (probs, backoffs))
     log_probs[ROOT], log_probs[vocab_size + 1] = 0, NEVER
-    return Ngrams(_pruned(trie, kept), log_probs.clip(max=0), backoffs, np.arange(vocab_size, dtype=np.int32))
+    return Ngrams(_pruned(trie, kept), log_probs.clip(max=0), log_backoffs, np.arange(vocab_size, dtype=np.int32))
 
 
 def _count(text: np.ndarray, start_symbol: int, order: int) -> tuple[Trie, np.ndarray]:

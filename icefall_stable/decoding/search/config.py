@@ -139,6 +139,9 @@ class Hypothesis(NamedTuple):
     def part(self, start: int, stop: int | None = None) -> "Hypothesis":
         return Hypothesis(self.tokens[start:stop], self.frames[start:stop], self.log_probs[start:stop])
 
+    def joined(self, later: "Hypothesis") -> "Hypothesis":
+        return Hypothesis(self.tokens + later.tokens, self.frames + later.frames, self.log_probs + later.log_probs)
+
 
 class Candidate(NamedTuple):
     """One of a search's paths. `log_prob` is the model's, and `bonus` is from hotwords and language models."""

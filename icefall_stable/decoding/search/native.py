@@ -56,7 +56,7 @@ class NativeSearch:
         self._network = (*map(_on_host, weights), decoder_dim, decoder.vocab_size, *relus)
         self._fusion = fusion = fusion or Fusion()  # the kernels read its arrays
         greedy = config.decoding_method == "greedy_search"
-        self._options = (
+        self._options: tuple[Tensor | int | float, ...] = (
             _METHODS.index(config.decoding_method),
             context_size,
             config.width,

@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import repeat
 from typing import Any, NamedTuple, Optional
 
 import numpy as np
@@ -227,9 +227,6 @@ class _Network:
 
     def __init__(self, model: Transducer, config: SearchConfig, fusion: Fusion) -> None:
         self.model, self.fusion = model, fusion
-        self.token_scores = functools.lru_cache(_MAX_CACHED_STATES)(
-            lambda states: fusion.token_scores(states, len(bias))
-        )
         output = model.joiner.output_linear
         self.weight, bias = output.get_weight(), output.get_bias()
         assert bias is not None
@@ -237,6 +234,9 @@ class _Network:
         self.bias[BLANK] -= config.blank_penalty
         self.activation = {"tanh": torch.tanh, "relu": torch.relu}[model.joiner.activation]
         self.num_choices = min(config.choices, len(bias))
+        self.token_scores = functools.lru_cache(_MAX_CACHED_STATES)(
+            functools.partial(fusion.token_scores, vocab_size=len(bias))
+        )
         self.lm: dict[Tokens, Tensor] = {}
 
     def answer(self, am: Tensor, requests: dict[int, tuple[int, list[_Future]]]) -> Iterable[tuple[int, list[Choices]]]:
@@ -284,7 +284,7 @@ def _ranked_extensions(paths: list[Path], choices: list[Choices]) -> list[tuple[
     extensions = [
         (path.score + log_prob + bonus, path, symbol, log_prob)
         for path, options in zip(paths, choices, strict=True)
-        for (symbol, log_prob), bonus in zip_longest(options.best, options.bonuses, fillvalue=0.0)
+        for (symbol, log_prob), bonus in zip(options.best, options.bonuses or repeat(0.0), strict=False)
     ]
     return sorted(extensions, key=lambda extension: -extension[0])
 

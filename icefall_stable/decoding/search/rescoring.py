@@ -31,7 +31,7 @@ class CtcRescorer:
 
     def settle(self, tokens: Hypothesis, disputed_from: int) -> None:
         """All paths begin with `tokens`, and have no other token before the frame `disputed_from`."""
-        settled = Hypothesis(*map(list.__add__, self._settled, tokens))
+        settled = self._settled.joined(tokens)
         while self._chunks and self._first_frame + len(self._chunks[0]) <= disputed_from - _SETTLED_FRAMES:
             self._first_frame += len(self._chunks.pop(0))
         self._settled = settled.part(bisect.bisect_left(settled.frames, self._first_frame))
@@ -47,8 +47,8 @@ class CtcRescorer:
         losses = F.ctc_loss(
             log_probs[:, None].expand(-1, len(paths), -1),
             torch.tensor([token for target in targets for token in target], dtype=torch.int64),
-            (len(log_probs),) * len(paths),
-            tuple(map(len, targets)),
+            torch.full((len(paths),), len(log_probs)),
+            torch.tensor([len(target) for target in targets]),
             blank=BLANK,
             reduction="none",
         )
