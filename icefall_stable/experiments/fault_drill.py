@@ -206,7 +206,8 @@ def _verdict(
 ) -> Verdict:
     expected, victim = FAULTS[fault.name], injector.victim_of(fault)
     if fault.name in PROCESS_FAULTS:
-        return _process_verdict(fault, victim, incidents, outcome)
+        later = [other.step for other in injector.faults if other.name in PROCESS_FAULTS and other.step > fault.step]
+        return _process_verdict(fault, victim, range(fault.step - 1, min(later, default=2**62)), incidents, outcome)
     found = [one for one in incidents if (one.kind, one.action) == (expected.kind, expected.action)]
     if expected.action == "rollback":
         found = [one for one in found if 0 <= one.step - fault.step <= config.safety.patience]
@@ -217,15 +218,19 @@ def _verdict(
     return Verdict(fault, victim is not None, bool(found), correct, outcome.finished and outcome.finite)
 
 
-def _process_verdict(fault: Fault, process: str | None, incidents: Sequence[Incident], outcome: Outcome) -> Verdict:
-    """`process` was rank 0 of the start that the fault struck."""
+def _process_verdict(
+    fault: Fault, process: str | None, steps: range, incidents: Sequence[Incident], outcome: Outcome
+) -> Verdict:
+    """`process` was rank 0 of the start that the fault struck. It must be noticed in `steps`, before the next fault."""
     expected, starts = FAULTS[fault.name], _split_by_start(incidents)
     number = next((n for n, start in enumerate(starts) if start[0].detail.split(",")[0] == process), None)
     if number is None:
         return Verdict(fault, process is not None, False, False, False)
     struck, following = starts[number], [*starts, []][number + 1]
     found = (
-        following if expected.action == "set-aside" else [one for one in struck if not 0 < one.step < fault.step - 1]
+        following
+        if expected.action == "set-aside"
+        else [one for one in struck if one.step in steps or one.kind == "rank-died"]
     )
     found = [one for one in found if (one.kind, one.action) == (expected.kind, expected.action)]
     found = [one for one in found if expected.says in one.detail][:1]
