@@ -159,6 +159,8 @@ def band_loss(
             "product_dtype must be None, or torch.float16 or torch.bfloat16 if no input is float64, "
             f"not {product_dtype!r}"
         )
+    if product_dtype in HALF_DTYPES and inputs[0].device.type == "cpu" and torch.__version__ < "2.2":
+        raise ValueError("product_dtype needs a GPU, or torch 2.2 or later: older ones also sum in half precision")
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     output = Output.OCCUPANCY if needs_grad else Output.TOTAL
     settings = (delay_penalty, reduction, output, eager and needs_grad, activation, product_dtype or dtype)

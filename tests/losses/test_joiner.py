@@ -16,6 +16,7 @@ from tests.losses.oracle import TYPES, assert_close, loss_inputs, make_problem, 
 # The errors against float64 that docs/gpu.md states: of each loss, and of each gradient in the L2 norm.
 STATED_ERRORS = {"tf32": (1e-3, 4e-3), torch.float16: (2e-4, 4e-3), torch.bfloat16: (2e-3, 3e-2)}
 HALVES = [torch.float16, torch.bfloat16]
+needs_halves = pytest.mark.skipif(torch.__version__ < "2.2", reason="this torch sums half-precision products badly")
 PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
 
 
@@ -80,9 +81,8 @@ def test_relu(api, rnnt_type):
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("dtype", HALVES)
+@needs_halves
 def test_the_error_of_half_precision_products(api, confident, dtype, activation):
-    if dtype == torch.float16 and api.device.type == "cpu" and torch.__version__ < "2.2":
-        pytest.skip("this torch has no float16 products on the CPU")
     p, expected = confident
     found = fused_loss(api, p, activation=activation, product_dtype=dtype)
     assert all(x.dtype == torch.float32 for x in found)
@@ -103,6 +103,7 @@ def test_the_error_of_tf32_products(api, confident, request):
 
 @pytest.mark.parametrize("api", ["emulated"], indirect=True)
 @pytest.mark.parametrize(("kept_bytes", "count"), [(1 << 20, 3), (0, 4)])
+@needs_halves
 def test_a_gpu_gets_few_products_in_half_precision_with_aligned_rows(api, monkeypatch, kept_bytes, count):
     monkeypatch.setattr(fused, "KEPT_GPU_LOGITS_BYTES", kept_bytes)
     p = make_problem([(5, 9), (2, 4)], vocab_size=21)
@@ -114,7 +115,7 @@ def test_a_gpu_gets_few_products_in_half_precision_with_aligned_rows(api, monkey
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [None, pytest.param(torch.bfloat16, marks=needs_halves)])
 def test_nan_stays_in_its_utterance_in_many_pieces(api, monkeypatch, dtype, activation):
     monkeypatch.setattr(joiner, "CHUNK_BYTES", {"cpu": 0, "other": 0})
     monkeypatch.setattr(joiner, "LEAST_CHUNK_NODES", 11)
@@ -126,6 +127,7 @@ def test_nan_stays_in_its_utterance_in_many_pieces(api, monkeypatch, dtype, acti
     assert_close(found[1:], plain_loss(p, activation, weights)[1:], 2e-2 if dtype else 2e-5)
 
 
+@needs_halves
 def test_transducer_losses_passes_the_settings_on(api):
     p, settings = make_problem([(5, 9), (2, 4)]), {"activation": "relu", "product_dtype": torch.bfloat16}
     result = api.transducer_losses(p.am, p.lm, *loss_inputs("fused", p), p.symbols, p.boundary, s_range=3, **settings)
@@ -140,3 +142,10 @@ def test_mistakes_name_the_argument():
     for problem, dtype in ((p, "bf16"), (p.cast(torch.float64), torch.float16)):
         with pytest.raises(ValueError, match=r"^product_dtype"):
             fused_loss(losses, problem, product_dtype=dtype)
+
+
+@pytest.mark.k2
+@pytest.mark.skipif(torch.__version__ >= "2.2", reason="needs the old torch of k2's environment")
+def test_an_old_torch_is_refused_half_precision_on_the_cpu():
+    with pytest.raises(ValueError, match=r"^product_dtype needs a GPU"):
+        fused_loss(losses, make_problem([(2, 3)]), product_dtype=torch.bfloat16)

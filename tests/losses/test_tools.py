@@ -35,7 +35,10 @@ def test_the_benchmark_reads_shapes_and_measures(tmp_path):
 @pytest.mark.k2
 def test_the_benchmark_runs_k2(k2, tmp_path):
     assert benchmark(tmp_path, "--no-memory")["k2"]["error"] < 1e-2
-    results = benchmark(tmp_path, "--no-memory", "--precision", "bf16", "--torch-backend")
+
+
+def test_the_benchmark_in_half_precision_beside_the_torch_back_end(tmp_path):
+    results = benchmark(tmp_path, "--no-memory", "--no-peers", "--precision", "bf16", "--torch-backend")
     assert 1e-4 < results["icefall_stable"]["error"] < 3e-2 and "icefall_stable, torch back end" in results
 
 
