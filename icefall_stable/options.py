@@ -15,8 +15,8 @@ Flags = dict[str, FlagValue]  # keyed like `max_duration`
 
 _TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y"), True) | dict.fromkeys(("0", "false", "f", "no", "n"), False)
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
-# Beyond these, arithmetic on a flag's value overflows. A flag that must be positive is often a divisor.
-_LARGEST, _LEAST_POSITIVE = {int: 10**18, float: 1e30}, 1e-9
+_LEAST_POSITIVE = 1e-9  # a flag that must be positive is often a divisor, and the quotient must not overflow
+_LARGEST_WHOLE = 2**63 - 1
 
 
 def option(
@@ -136,6 +136,6 @@ def _broken_rule(
         return f"at most {maximum}"
     if above == 0 and value < _LEAST_POSITIVE:
         return f"at least {_LEAST_POSITIVE:g}"
-    if type(value) in _LARGEST and abs(value) > (largest := _LARGEST[type(value)]):
-        return f"at most {largest:g}" if value > 0 else f"at least {-largest:g}"
+    if isinstance(value, int) and abs(value) > _LARGEST_WHOLE:
+        return "a number that fits in 64 bits"
     return None

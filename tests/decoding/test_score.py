@@ -7,7 +7,7 @@ import pytest
 
 from icefall_stable.cli.main import main
 from icefall_stable.decoding.scoring import Result, compare_errors, score_results
-from tests.data.corpus import write_audio, write_prepared
+from tests.data.corpus import read_split, write_audio, write_prepared
 
 REFERENCES = {
     "text": "a ONE TWO THREE\nb FOUR FIVE\r\n\nc SIX\n",
@@ -141,6 +141,26 @@ def test_decode_takes_a_table_and_counts_what_it_cannot_read(tone_checkpoint, tm
     assert "would be 25.00%" in capsys.readouterr().err
     assert decode(*flags, "--language", "en+cased") == 0
     assert "mine-uncased: WER 25.00%" in capsys.readouterr().out
+
+
+def test_decode_normalises_both_sides_and_says_which_rows_its_score_lacks(tone_checkpoint, tmp_path, capsys):
+    write_audio(tmp_path / "a.wav", "ONE TWO SIX")
+    (tmp_path / "mine.csv").write_text("audio,text,labelled_by\na.wav,One two six.,model\nb.wav,#N/A,\n")
+    assert (
+        decode(tmp_path / "mine.csv", "--checkpoint", tone_checkpoint, "--exp-dir", tmp_path, "--language", "de") == 0
+    )
+    printed = capsys.readouterr()
+    assert printed.out.startswith("mine: WER 0.00%")
+    assert "1 utterance(s) could not be read, and are missing from the score: b" in printed.err
+    assert "A model wrote 1 of the references" in printed.err
+
+
+def test_a_test_set_without_a_readable_transcript_has_no_score(tone_checkpoint, tmp_path, capsys):
+    data = write_prepared(tmp_path, {"test": [("a", "ONE", np.zeros((50, 80)))]})
+    cut = read_split(data, "test")["a"] | {"supervisions": []}
+    (data / "fbank/corpus_cuts_test.jsonl.gz").write_text(json.dumps(cut))
+    assert decode("--checkpoint", tone_checkpoint, "--data-dir", data, "--exp-dir", tmp_path) == 2
+    assert "no transcript that can be read" in capsys.readouterr().err
 
 
 def test_results_for_another_file_of_the_same_name_or_other_data_are_not_replaced(tone_checkpoint, tones, tmp_path):

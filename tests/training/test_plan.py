@@ -78,7 +78,7 @@ def test_values_may_be_text_or_lists(plan):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("lr_batches", 1e-300), ("lr_epochs", "1e-300"), ("max_duration", 1e300), ("scalar_min", -1e300)],
+        *[("lr_batches", 1e-300), ("lr_epochs", "1e-300"), ("max_duration", 1e-300)],
         *[("prune_range", 10**30), ("initial_lr", "fast"), ("initial_lr", None), ("num_epochs", True)],
         *[("exp_dir", 5), ("add_data", [5]), ("init_from", {"a": 1}), ("model_size", {}), ("encoder", ["a"])],
     ],

@@ -296,3 +296,22 @@ def test_an_empty_dev_set_makes_no_epoch_the_best(tmp_path):
     run(write_prepared(tmp_path / "data", {"train": healthy_cuts(4), "dev": []}), tmp_path / "exp")
     assert "dev has no words" in log_text(tmp_path / "exp")
     assert not (tmp_path / "exp/best-valid-wer.pt").exists()
+
+
+def test_the_best_epoch_counts_until_the_dev_set_changes(tmp_path):
+    def best(epochs, train, dev):
+        run(
+            write_prepared(tmp_path / "data", {"train": train, "dev": dev}), tmp_path, num_epochs=epochs, initial_lr=0.0
+        )
+        return read_checkpoint(tmp_path / "best-valid-wer.pt")["cur_epoch"]
+
+    cuts = healthy_cuts(8)
+    assert [best(1, cuts[:4], cuts[6:]), best(2, cuts[:5], cuts[6:]), best(3, cuts[:5], cuts[7:])] == [1, 1, 3]
+
+
+def test_an_export_knows_what_it_was_trained_on_but_names_no_folder(trained, tones, tmp_path, caplog):
+    assert main(["export", "--checkpoint", str(trained), "--out-dir", str(tmp_path), "--onnx", "false"]) == 0
+    flags = ["--checkpoint", tmp_path / "pretrained.pt", "--data-dir", tones, "--exp-dir", tmp_path]
+    assert main(["decode", *map(str, flags), "--splits", "train"]) == 0
+    assert "trained on 24 of its 24" in caplog.text
+    assert tones.name.encode() not in (tmp_path / "pretrained.pt").read_bytes()
