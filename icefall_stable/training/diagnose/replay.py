@@ -12,8 +12,9 @@ from icefall_stable.training.config import screen_for
 from icefall_stable.training.diagnose.dumps import Dump
 from icefall_stable.training.diagnose.tracing import OUTPUT, traced
 from icefall_stable.training.guard.screening import describe_bad_features
-from icefall_stable.training.guard.triage import describe_error, outliers
+from icefall_stable.training.guard.triage import RankReport, Triage, describe_error, outliers
 from icefall_stable.training.guard.weights import ScaleWatch
+from icefall_stable.training.step.loss_scale import LossScale
 from icefall_stable.training.step.objective import Examples, Objective
 from icefall_stable.training.step.passes import Accumulation, Pass, Passes, seed_everything, tensor_norms
 
@@ -77,7 +78,7 @@ class _Replayer:
 
     def findings(self) -> list[Finding]:
         try:
-            result = self._run(self.examples)
+            result = self._run_without_routine_overflow()
         except Exception as error:
             guilty = [cut for cut, alone in self._each_alone().items() if alone is None]
             return [Finding("exception", type(error).__name__, f"The pass raises {describe_error(error)}.", guilty)]
@@ -90,6 +91,15 @@ class _Replayer:
 
     def _run(self, examples: Examples) -> Pass:
         return self.passes.run(examples, self.dump.step, self.dump.seed, self.loss_scale)
+
+    def _run_without_routine_overflow(self) -> Pass:
+        """The stored loss scale suited what training kept of the batch. The whole of it may need a lower one."""
+        triage = Triage(
+            self.passes, LossScale(self.objective.precision == "fp16"), self.dump.step, self.dump.seed, RankReport()
+        )
+        result = triage.run(self.examples, self.loss_scale)
+        self.loss_scale = triage.report.loss_scale
+        return result
 
     def _each_alone(self) -> dict[str, float | None]:
         norms = self.passes.norms_alone(self.examples, self.dump.step, self.dump.seed, self.loss_scale)

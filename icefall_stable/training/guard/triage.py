@@ -68,7 +68,7 @@ class Triage:
         self.passes.clear_gradients()
         while len(examples):
             try:
-                result = self._run(examples, self.loss_scale.value)
+                result = self.run(examples, self.loss_scale.value)
             except Exception as error:
                 if self.weights_fault():
                     break
@@ -88,14 +88,14 @@ class Triage:
 
     def compute_unchecked_gradient(self, examples: Examples) -> None:
         """What a trainer without a guard does: use whatever comes out, apart from an overflow in float16."""
-        result = self._run(examples, self.loss_scale.value)
+        result = self.run(examples, self.loss_scale.value)
         if result.out_of_memory:
             raise MemoryError(next(iter(result.out_of_memory.values())))
         self.report.totals = result.totals
         if result.non_finite:
             self.report.totals += Totals(math.nan, math.nan, math.nan, frames=1, utterances=len(result.non_finite))
 
-    def _run(self, examples: Examples, scale: float) -> Pass:
+    def run(self, examples: Examples, scale: float) -> Pass:
         """A pass, repeated at lower loss scales while float16 overflows. That is routine, and no incident."""
         while True:
             result = self.passes.run(examples, self.step, self.seed, scale)
