@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import shutil
 
 import pytest
 import torch
@@ -20,10 +21,16 @@ from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
 from tests import simulated_gpu
 from tests.model.pretrained_models import save_tiny_model
-from tests.model.zipformer.helpers import SIZES as ZIPFORMER_SIZES
 from tests.training.runs import SMALL, after_each_step, events, flat_weights, log_text
 
 CONFORMER_SIZES = ("encoder_dim", "num_encoder_layers", "dim_feedforward", "nhead")
+ZIPFORMER_SIZES = {"downsampling_factor": "1,2", "num_encoder_layers": "1", "encoder_dim": "16", "num_heads": "2"}
+ZIPFORMER_SIZES |= {
+    "encoder_unmasked_dim": "12",
+    "feedforward_dim": "24",
+    "cnn_module_kernel": "7",
+    "embed_channels": 16,
+}
 COMMON = {name: value for name, value in SMALL.items() if name not in CONFORMER_SIZES}
 COMMON |= {"device": "cuda", "max_duration": 3.0, "scan_memory": False, "ctc_loss_scale": 0.3}
 
@@ -52,22 +59,26 @@ def run(flags, exp_dir, faults=(), adapt=None, **more):
     ("family", "precision"),
     [("conformer", "fp32"), ("conformer", "bf16"), ("conformer", "fp16"), ("zipformer", "bf16"), ("whisper", "fp16")],
 )
-def test_a_run_drops_rolls_back_resumes_and_its_dump_replays(flags_of, tmp_path, capsys, family, precision):
-    faults = [Fault("infinite-loss", 1), Fault("weights-times-1e4", 4)]
-    flags = {**flags_of(family), "precision": precision, "snapshot_period": 2, "patience": 1}
+def test_a_run_drops_rolls_back_resumes_and_its_dump_replays(
+    flags_of, tmp_path, capsys, monkeypatch, family, precision
+):
+    faults = [Fault("infinite-loss", 1), Fault("weights-times-1e4", 2)]
+    flags = {**flags_of(family), "precision": precision, "snapshot_period": 3, "patience": 1}
     flags |= {"encoder_cache": str(tmp_path / "cache")} if "pretrained" in flags else {}
-    incidents = run(flags, tmp_path / "unbroken", faults, max_steps=5)
+    incidents = run(flags, tmp_path / "unbroken", faults, max_steps=4, save_every_n=3)
     assert [event[:2] for event in events(incidents)] == [("non-finite-loss", "drop"), ("diverged", "rollback")]
     assert "Device: cuda:0" in log_text(tmp_path / "unbroken")
 
-    run(flags, tmp_path, faults, max_steps=2)
-    run(flags, tmp_path, faults, max_steps=5)
+    shutil.copy(tmp_path / "unbroken/checkpoint-3.pt", tmp_path)
+    assert events(run(flags, tmp_path, faults, max_steps=4))[0][1] == "resume"
     resumed, unbroken = (
-        flat_weights(read_checkpoint(tmp_path / name / "checkpoint-5.pt")["model"]) for name in ("", "unbroken")
+        flat_weights(read_checkpoint(tmp_path / name / "checkpoint-4.pt")["model"]) for name in ("", "unbroken")
     )
     assert (resumed - unbroken).abs().mean() <= (0 if simulated_gpu.active else 1e-4)  # atomic sums come in any order
 
-    assert main(["replay", str(tmp_path / incidents[0].dump), "--device", "cuda"]) == 0
+    if precision != "fp32":  # a picture takes a second, and is always computed in fp32
+        monkeypatch.setattr("icefall_stable.cli.replay._draw", lambda *_: None)
+    assert main(["replay", str(tmp_path / "unbroken" / incidents[0].dump), "--device", "cuda"]) == 0
     assert f"Replayed on cuda:0 in {precision}:\n  The fault does not recur" in capsys.readouterr().out
 
 
@@ -99,9 +110,11 @@ def test_a_model_trains_with_one_wait_a_step_and_recognises_as_on_the_cpu(
     )
     for device in ("cpu", "cuda"):
         decoding = ["--data-dir", str(tone_recordings), "--exp-dir", str(tmp_path), "--num-workers", "0"]
-        assert main(["decode", *checkpoint, *decoding, "--blank-penalty", "2", "--device", device]) == 0
+        assert main(["decode", *checkpoint, *decoding, "--blank-penalty", "9", "--device", device]) == 0
         capsys.readouterr()
-        assert main(["transcribe", *checkpoint, audio, "--blank-penalty", "2", "--device", device]) == 0
+        assert main(["transcribe", *checkpoint, audio, "--blank-penalty", "9", "--device", device]) == 0
+        if family == "zipformer":
+            assert main(["transcribe", *checkpoint, audio, "--blank-penalty", "9", "--device", device, "--stream"]) == 0
         texts[device] = [path.read_text() for path in tmp_path.rglob("recogs-*")], capsys.readouterr().out
     assert texts["cpu"][0] and texts["cpu"][1].strip()
     assert texts["cuda"] == texts["cpu"] or not simulated_gpu.active  # an untrained model has near ties
@@ -126,6 +139,12 @@ def test_a_search_fetches_a_batchs_lengths_and_its_output_once(checkpoint, metho
 def test_the_other_commands(checkpoint, tone_recordings, tmp_path, capsys):
     flags = ["--checkpoint", checkpoint, "--data-dir", tone_recordings, "--out-dir", tmp_path, "--device", "cuda"]
     assert main(["compare-bounds", "checkpoint", *map(str, flags), "--min-tokens", "2", "--prune-ranges", "2"]) == 0
+    (tmp_path / "text.txt").write_text("ONE TWO")
+    aligning = [tone_recordings.parent / "0.wav", tmp_path / "text.txt", "--checkpoint", checkpoint]
+    for device in ("cpu", "cuda"):
+        flags = [*aligning, "--out", tmp_path / f"{device}.csv", "--ctm", tmp_path / device, "--device", device]
+        assert main(["align", *map(str, flags)]) == 0
+    assert (tmp_path / "cuda/0.ctm").read_text().split()[:5] == (tmp_path / "cpu/0.ctm").read_text().split()[:5]
     assert main(["doctor"]) == 0
     assert "on cuda:0" in capsys.readouterr().out
 

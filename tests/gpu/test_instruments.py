@@ -15,6 +15,12 @@ def test_tensors_of_two_devices_do_not_mix():
             mistake()
 
 
+@torch.inference_mode()
+def test_tensors_move_and_change_type_in_inference_mode():
+    x = torch.ones(3, device="cuda")
+    assert (x.to(x.device, torch.float64) + x).to("cpu", torch.int64).tolist() == [2, 2, 2]
+
+
 def test_a_copy_to_the_host_arrives_only_with_a_wait(simulated):
     copy = torch.ones(3, device="cuda").to("cpu", non_blocking=True)
     assert copy.isnan().all()

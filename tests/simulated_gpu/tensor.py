@@ -5,13 +5,13 @@ import weakref
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # their indices may be on the host
 
 gpu_only = {}  # operators that the CPU lacks or runs differently, and what computes them here
+_HOST_TYPES = (Tensor, torch.nn.Parameter)
 _copies_under_way = []
 _library = torch.library.Library("aten", "IMPL")
 
@@ -92,8 +92,7 @@ class GpuTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, _types, args=(), kwargs=None):
-        with _disable_current_modes():
-            return _run(func, args, kwargs or {})
+        return _run(func, args, kwargs or {})
 
 
 def install():
@@ -101,6 +100,7 @@ def install():
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # a parameter cannot change its class
     for func in (aten.empty.memory_format, aten.empty_strided.default):
         _library.impl(func, lambda *args, func=func, **kwargs: _allocate(func, args, kwargs), "CUDA")
+    _library.impl(aten._thnn_fused_lstm_cell.default, _lstm_cell, "AutogradCUDA")
 
 
 def finish_copies():
@@ -118,15 +118,16 @@ def _lists_as_tensors(index):
 
 
 def _allocate(func, args, kwargs):
-    with _disable_current_modes():
-        try:
-            return GpuTensor(func(*args, **{**kwargs, "device": CPU}))
-        except RuntimeError as error:
-            raise torch.OutOfMemoryError("CUDA out of memory.") from error
+    try:
+        return GpuTensor(func(*args, **{**kwargs, "device": CPU}))
+    except RuntimeError as error:
+        raise torch.OutOfMemoryError("CUDA out of memory.") from error
 
 
 def _run(func, args, kwargs):
     op = func.overloadpacket
+    if op is aten.to:  # which arrives whole in inference mode
+        return func.decompose(*args, **kwargs)
     if op is aten.copy_:
         return _copy(*args, **kwargs)
     if op is aten._to_copy and kwargs.get("device") == CPU:
@@ -161,8 +162,10 @@ def _check_devices(func, args, kwargs):
     if func.overloadpacket in INDEXING and isinstance(args[0], GpuTensor):
         args = (args[0], *args[2:])
     values = [item for value in (*args, *kwargs.values()) for item in (value if isinstance(value, list) else [value])]
-    on_host = [value for value in values if isinstance(value, Tensor) and not isinstance(value, GpuTensor)]
-    takes_scalars = torch.Tag.pointwise in func.tags or func.overloadpacket not in (aten.cat, aten.stack)
+    on_host = [value for value in values if type(value) in _HOST_TYPES]
+    if not on_host:
+        return
+    takes_scalars = func.overloadpacket not in (aten.cat, aten.stack)
     written = kwargs.get("out", values[0]) if func._schema.is_mutable else None
     if any(tensor.ndim or tensor is written or not takes_scalars for tensor in on_host):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {func}")
@@ -178,15 +181,23 @@ def _follow_layout(tensor):
 
 
 def _unwrap(value):
-    if isinstance(value, list | tuple):
-        return [_unwrap(item) for item in value]
-    return value.held if isinstance(value, GpuTensor) else value
+    if type(value) is GpuTensor:
+        return value.held
+    return [_unwrap(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def _wrap(value):
     if isinstance(value, list | tuple):
         return type(value)(map(_wrap, value))
     return GpuTensor(value) if isinstance(value, Tensor) else value
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    """What an LSTM runs on a GPU without cuDNN."""
+    gates = input_gates + hidden_gates + (0 if input_bias is None else input_bias + hidden_bias)
+    admit, keep, new, emit = gates.chunk(4, dim=1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
 
 
 def _widening(func):
