@@ -63,7 +63,7 @@ def _band_recursion(
         py_grad[:, 1:] += px_grad
         px_grad = F.pad(px_grad, (0, 0, 0, 1))
     occupancy = torch.stack([px_grad, py_grad]).flatten(1).index_select(1, slots)
-    return negate(total.to(band.dtype), lattices), F.threshold_(occupancy, negligible(band.dtype), 0.0).neg_()
+    return negate(total.to(band.dtype), lattices), torch.threshold_(occupancy, negligible(band.dtype), 0.0).neg_()
 
 
 class _Plan(NamedTuple):

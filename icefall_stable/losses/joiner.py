@@ -33,9 +33,9 @@ def list_nodes(band: Band, lattices: Lattices) -> Nodes:
     widths = [min(width, span.s1 + 1) for width, span in zip(band.host_widths, lattices.spans, strict=True)]
     counts = [width * (span.t1 - span.t0) for width, span in zip(widths, lattices.spans, strict=True)]
     starts = [0, *itertools.accumulate(counts)]
-    table = to_device([*starts, *widths], band.begin.device).split([len(starts), len(widths)])
-    layout = (band.begin, lattices.tokens, lattices.boundary, *table, band.max_width, starts[-1])
-    return Nodes(starts, *lattices.kernels.band_nodes(*layout))
+    table = to_device([*starts, *widths], band.begin.device)
+    layout = (band.begin, lattices.tokens, lattices.boundary, table[: len(starts)], table[len(starts) :])
+    return Nodes(starts, *lattices.kernels.band_nodes(*layout, band.max_width, starts[-1]))
 
 
 def prepare_output_layer(weight: Tensor, bias: Tensor, dtype: torch.dtype, on_gpu: bool) -> tuple[Tensor, Tensor]:
@@ -120,15 +120,17 @@ class Joiner:
             hidden = self._hidden(am_rows[chunk], lm_rows[chunk])
             logits_grad = self.buffer("logits", len(hidden), len(self.bias))
             rows = chunk if chosen is None else chosen[chunk]
-            source: tuple[Tensor, Tensor, Tensor | None]  # logits, their normalizers, and which of their rows to read
             if kept_logits is None:
-                source = torch.addmm(self.bias, hidden, self.weight.t(), out=logits_grad), normalizer[rows], None
+                logits = torch.addmm(self.bias, hidden, self.weight.t(), out=logits_grad)
+                normalizers, source = normalizer[rows], None
             elif chosen is None:
-                source = kept_logits[chunk], normalizer[chunk], None
+                logits, normalizers, source = kept_logits[chunk], normalizer[chunk], None
             else:
-                source = kept_logits, normalizer, chosen[chunk]
+                logits, normalizers, source = kept_logits, normalizer, chosen[chunk]
             token_grad, blank_grad = arc_grads[:, chunk]
-            self.kernels.row_arcs_grad(*source, tokens[chunk], self.blank, token_grad, blank_grad, logits_grad)
+            self.kernels.row_arcs_grad(
+                logits, normalizers, source, tokens[chunk], self.blank, token_grad, blank_grad, logits_grad
+            )
             self._add_from_logits(gradients, logits_grad, hidden, am_rows[chunk], lm_rows[chunk])
 
     def _add_from_logits(
