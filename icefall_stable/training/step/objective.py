@@ -47,6 +47,7 @@ class LossConfig:
     loss_warmup: str = option(
         "stages", "how the pruned loss enters; linear ends at --warm-step", choices=("stages", "linear")
     )
+    ctc_first_steps: int = option(0, "with a CTC loss, the first steps train only that, to find alignments", minimum=0)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -146,7 +147,10 @@ class Objective:
             batch = replace(examples.batch, features=to_device(examples.batch.features, self.device))
             views = two_views(batch, config.view_masks, config.time_mask_ratio, step)
             examples = Examples(views, examples.tokens * 2)
-        with_heads = self._with_transducer if self.model.config.use_transducer else self._with_ctc_alone
+        ctc_first = step is not None and step <= config.ctc_first_steps and config.ctc_loss_scale > 0
+        with_heads = (
+            self._with_ctc_alone if ctc_first or not self.model.config.use_transducer else self._with_transducer
+        )
         terms, ctc_logits, lattice = with_heads(examples, step)
         if not config.use_cr_ctc or ctc_logits is None:
             return UtteranceLosses(torch.stack(terms), lattice)
