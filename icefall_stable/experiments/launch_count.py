@@ -100,7 +100,7 @@ class _Counter(TorchDispatchMode):
         return result
 
     def part(self) -> str:
-        node = torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
         listed = (part for file, _ in _callers() for start, part in _PARTS.items() if file.startswith(start))
         part = next(listed, "other")
         if node is not None:
@@ -187,7 +187,9 @@ def _waits(op: Any, args: Sequence[Any], options: dict[str, Any], result: Any) -
 
 def _launches(func: Any, args: Sequence[Any]) -> int:
     name = func.overloadpacket.__name__
-    lists = [arg for arg in args if isinstance(arg, list | tuple) and arg and isinstance(arg[0], Tensor)]
+    lists: list[Sequence[Tensor]] = [
+        arg for arg in args if isinstance(arg, list | tuple) and arg and isinstance(arg[0], Tensor)
+    ]
     if name in ("cat", "stack"):
         alike = len({tensor.dtype for tensor in lists[0]}) == 1
         return math.ceil(len(lists[0]) / _CAT_TENSORS_PER_LAUNCH) if alike else len(lists[0])

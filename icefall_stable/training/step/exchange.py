@@ -34,6 +34,8 @@ class GradientExchange:
         self._open = self._outdated = False
         self._divisor = 1.0
         self._failure: RuntimeError | None = None
+        self._ddp: DistributedDataParallel | None = None
+        self._needs_rebuilding = False
         self._build()
 
     def begin(self) -> None:
@@ -96,7 +98,7 @@ class GradientExchange:
         return unchanged
 
     def _build(self) -> None:
-        self._ddp: DistributedDataParallel | None = None
+        self._ddp = None
         self._buckets: list[_Bucket] = []
         self._layout: dict[int, list[Tensor]] = {}
         self._needs_rebuilding = False

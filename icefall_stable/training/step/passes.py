@@ -147,7 +147,7 @@ class Passes:
         if not uncompile_layers(self.objective.model):
             return False
         logger.info("The compiler's error:", exc_info=error)
-        cause = " ".join(str(error).split())[:200]
+        cause = " ".join(str(error).partition("\n\n")[0].split())[:200]
         self.compiler_failure = f"--compile failed ({type(error).__name__}: {cause})"
         return True
 
