@@ -1,10 +1,15 @@
 #!/usr/bin/env bash
 # Set up what the tests need, and run them. Arguments go to pytest, and leave out the second pass with the real k2.
+# --quick runs a selection that takes under two minutes.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 
 tools/setup_env.sh test,lint
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # the tests run side by side
+if [[ ${1:-} == --quick ]]; then
+    set -- -q --numprocesses 2 tests/released tests/optim tests/model/test_{checkpoint,families,transducer}.py \
+        tests/data/test_{loader,sources,text}.py tests/decoding/test_{decode,scoring}.py tests/training/test_plan.py
+fi
 if (($#)); then exec .venv/bin/python -m pytest "$@"; fi
 
 .venv/bin/python -m pytest -q -m "not k2" --numprocesses auto --maxprocesses 4 --dist worksteal
