@@ -52,7 +52,7 @@ def excluded_keys(data: PreparedData) -> np.ndarray:
     """(N,) sorted, the first key of each cut that --exclude names in any of the corpora."""
     ids, keys = read_exclusions(data.config.exclude) if data.config.exclude else set(), []
     for cuts in (corpus.train_cuts for corpus in data.corpora.values()) if ids else ():
-        places = map(cuts.place, np.flatnonzero(find_excluded(cuts, ids)[0]))
+        places = map(cuts.place, np.flatnonzero(find_excluded(cuts, ids)[0]).tolist())
         keys += [line_keys(index.line(line))[1][0] for index, line in places]
     return np.unique(np.array(keys, np.int64))
 
