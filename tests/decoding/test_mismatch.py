@@ -8,8 +8,9 @@ from icefall_stable.checkpoint.trained import TrainedModel
 from icefall_stable.cli.main import main
 from icefall_stable.data.exclusions import read_exclusions
 from icefall_stable.data.sources.source import SourceConfig
+from icefall_stable.decoding.align import mismatch
 from icefall_stable.decoding.align.lattice import Listener
-from icefall_stable.decoding.align.mismatch import MismatchConfig, find_mismatches, text_loss, threshold
+from icefall_stable.decoding.align.mismatch import Fit, MismatchConfig, find_mismatches, text_loss, threshold
 from icefall_stable.errors import UserError
 from icefall_stable.losses import rnnt_loss
 from icefall_stable.model.transducer import Transducer
@@ -57,6 +58,11 @@ def test_a_limit_of_zero_ranks_them_all(table, tone_checkpoint):
 def test_a_weak_model_gets_a_higher_threshold():
     strong = np.linspace(0, 0.2, 100).tolist()
     assert max(strong) < threshold(strong) < max(weak := np.linspace(2, 6, 100).tolist()) < threshold(weak)
+
+
+def test_utterances_that_were_trained_on_have_a_lower_limit():
+    fits = [Fit(name, 1.5, "", "") for name in ("learnt", "new")]
+    assert [fit.id for fit in mismatch._over_limit(fits, {"learnt"}, None)] == ["learnt"]
 
 
 @pytest.mark.parametrize("rnnt_type", ["regular", "modified"])

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _MARGIN_WORDS = 6  # searched on each side of where a segment is expected
 _MOST_UNKNOWN = 0.3  # of the transcript's words
-_LEAST_FOUND = 0.25  # of the transcript or of the speech, whichever is less; chance finds some words in any text
+_LEAST_FOUND = 0.4  # of the transcript or of the speech, whichever is less; chance finds some words in any text
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Heard(NamedTuple):
     frames: Tensor  # (T, J), the encoder's output as the joiner takes it, or the CTC head's
     hypothesis: Hypothesis
     scores: np.ndarray  # (T,), the log-probability that the hypothesis's path gains in each frame
+    encoder_out: Tensor | None = None  # (T, D)
 
 
 class Listener:
@@ -45,7 +46,10 @@ class Listener:
             hypotheses = self.recognizer.searcher(encoder_out, lengths)
             for index, own, length, hypothesis in zip(indices, encoder_out, lengths, hypotheses, strict=True):
                 frames = project(own[:length])
-                yield index, hypothesis and Heard(frames, hypothesis, self._path_scores(frames, hypothesis))
+                yield (
+                    index,
+                    hypothesis and Heard(frames, hypothesis, self._path_scores(frames, hypothesis), own[:length]),
+                )
 
     @torch.no_grad()
     def arcs(self, frames: Tensor, contexts: Sequence[Sequence[int]], symbols: np.ndarray) -> np.ndarray:

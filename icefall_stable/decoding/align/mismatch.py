@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,16 +16,17 @@ from icefall_stable.checkpoint.trained import DEVICE_HELP, TrainedModel
 from icefall_stable.console import track
 from icefall_stable.constants import BLANK
 from icefall_stable.data.records import Problem
-from icefall_stable.decoding.align.lattice import Listener
+from icefall_stable.decoding.align.lattice import Heard, Listener
 from icefall_stable.decoding.recognizer import NOT_FINITE
 from icefall_stable.decoding.scorers.spelling import Speller
 from icefall_stable.decoding.transcribe.transcriber import load_file_or_folder
 from icefall_stable.errors import UserError
-from icefall_stable.losses import mutual_information_recursion
+from icefall_stable.losses import ctc_loss, mutual_information_recursion
 from icefall_stable.options import check_options, option
 
 if TYPE_CHECKING:
     from icefall_stable.data.batch import Batch
+    from icefall_stable.data.preparation.examine import Examination
     from icefall_stable.data.sources.source import SourceConfig
 
 logger = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ MISMATCH, NOT_COMPARED = "transcript_mismatch", "not-compared"
 
 _POOL_SECONDS = 300
 _LONGEST_SECONDS = 60
-_LEAST_THRESHOLD = 2.0
+_LEAST_THRESHOLD, _LEAST_IF_LEARNT = 2.5, 0.85
 _FENCE = 2.0  # interquartile ranges above the upper quartile
 _FEWEST_FOR_QUARTILES = 20
 
@@ -58,11 +60,15 @@ class Fit(NamedTuple):
     text: str
     heard: str
 
+    def __str__(self) -> str:
+        return f'misfit {self.misfit:.2f}; written "{self.text}"; heard "{self.heard}"'
+
 
 def find_mismatches(
     source: Path, source_config: "SourceConfig", config: MismatchConfig, bpe_model: Path | None = None
 ) -> list[Problem]:
     """The worst first, and then those that could not be compared."""
+    from icefall_stable.data.fingerprint import unprepared_keys
     from icefall_stable.data.unprepared import source_batches
 
     if config.checkpoint is None:
@@ -70,34 +76,51 @@ def find_mismatches(
             raise UserError("--max-misfit needs a model to judge by. Add --checkpoint.")
         return []
     trained = load_file_or_folder(config.checkpoint, bpe_model, config.device)
-    batches = source_batches(source, source_config, None, trained.model.encoder.front_end, _POOL_SECONDS)
+    keys: dict[str, tuple[int, int]] = {}
+
+    def note(found: "Examination") -> None:
+        if trained.training_data and found.features is not None:
+            keys[found.utterance.id] = unprepared_keys(found.utterance, found.seconds, found.features)
+
+    batches = source_batches(source, source_config, None, trained.model.encoder.front_end, _POOL_SECONDS, note)
     results = list(track(measure_fits(batches, trained), "Comparing transcripts"))
-    fits = sorted((fit for fit in results if isinstance(fit, Fit)), key=lambda fit: -fit.misfit)
+    fits = [fit for fit in results if isinstance(fit, Fit)]
     others = [problem for problem in results if isinstance(problem, Problem)]
     if others and not fits:
         raise UserError(f"{config.checkpoint} can judge nothing in {source}. In {others[0].id}, {others[0].detail}.")
-    limit = threshold([fit.misfit for fit in fits]) if config.max_misfit is None else config.max_misfit
-    bad = [fit for fit in fits if fit.misfit > limit]
-    logger.info("%d of %d transcripts have a misfit over %.2f; --max-misfit changes that.", len(bad), len(fits), limit)
-    details = (f'misfit {fit.misfit:.2f}; written "{fit.text}"; heard "{fit.heard}"' for fit in bad)
-    return [
-        Problem(fit.id, MISMATCH, detail, unusable=False) for fit, detail in zip(bad, details, strict=True)
-    ] + others
+    bad = sorted(_over_limit(fits, _trained_on(keys, trained), config.max_misfit), key=lambda fit: -fit.misfit)
+    return [Problem(fit.id, MISMATCH, str(fit), unusable=False) for fit in bad] + others
 
 
-def threshold(misfits: Sequence[float]) -> float:
+def _trained_on(keys: dict[str, tuple[int, int]], trained: TrainedModel) -> set[str]:
+    if not (trained.training_data and keys):
+        return set()
+    return set(compress(keys, np.isin(list(keys.values()), trained.training_data.heard.numpy()).any(axis=1)))
+
+
+def _over_limit(fits: list[Fit], trained_on: set[str], max_misfit: float | None) -> Iterator[Fit]:
+    """A model fits what it was trained on far better, wrong labels too, so that has a limit of its own."""
+    for learnt, which in ((True, "that it was trained on"), (False, "that it has no record of training on")):
+        if own := [fit for fit in fits if (fit.id in trained_on) == learnt]:
+            limit = threshold([fit.misfit for fit in own], learnt) if max_misfit is None else max_misfit
+            bad = [fit for fit in own if fit.misfit > limit]
+            logger.info(
+                "The model finds a misfit over %.2f in %d of %d utterances %s.", limit, len(bad), len(own), which
+            )
+            yield from bad
+
+
+def threshold(misfits: Sequence[float], learnt: bool = False) -> float:
     """Most labels are right, so they show how much misfit is only the model's own errors."""
     finite = [misfit for misfit in misfits if misfit < math.inf]
     lower, upper = np.percentile(finite, [25, 75]) if len(finite) >= _FEWEST_FOR_QUARTILES else (0, 0)
-    return max(_LEAST_THRESHOLD, float(upper + _FENCE * (upper - lower)))
+    return max(_LEAST_IF_LEARNT if learnt else _LEAST_THRESHOLD, float(upper + _FENCE * (upper - lower)))
 
 
 def measure_fits(batches: Iterable["Batch"], trained: TrainedModel) -> Iterator[Fit | Problem]:
     listener, tokenizer = Listener(trained), trained.tokenizer
-    speller, longest = (
-        Speller(tokenizer, trained.language),
-        _LONGEST_SECONDS * listener.recognizer.front_end.frames_per_second,
-    )
+    speller = Speller(tokenizer, trained.language)
+    longest = _LONGEST_SECONDS * listener.recognizer.front_end.frames_per_second
     for batch in batches:
         yield from (Problem(cut.cut_id, NOT_COMPARED, cut.detail, unusable=False) for cut in batch.rejected)
         waiting = []
@@ -118,8 +141,22 @@ def measure_fits(batches: Iterable["Batch"], trained: TrainedModel) -> Iterator[
             if heard is None:
                 yield Problem(name, NOT_COMPARED, NOT_FINITE, unusable=False)
             else:
-                misfit = text_loss(listener, heard.frames, tokens) / math.sqrt(max(len(tokens), 1))
+                misfit = _mean_loss(listener, heard, tokens) / math.sqrt(max(len(tokens), 1))
                 yield Fit(name, misfit, text, tokenizer.decode(heard.hypothesis.tokens))
+
+
+@torch.no_grad()
+def _mean_loss(listener: Listener, heard: Heard, tokens: list[int]) -> float:
+    """Of the transducer and the CTC head. The head has no decoder to help it learn a wrong label by heart."""
+    loss, head = text_loss(listener, heard.frames, tokens), listener.recognizer.model.ctc_output
+    if head is None:
+        return loss
+    log_probs, targets = (
+        head(heard.encoder_out).float().log_softmax(-1).cpu(),
+        torch.tensor([tokens], dtype=torch.int64),
+    )
+    second = float(ctc_loss(log_probs[:, None], targets, [len(log_probs)], [len(tokens)], reduction="sum"))
+    return (loss + second) / 2 if second < math.inf else loss  # CTC needs more frames than the transducer
 
 
 def text_loss(listener: Listener, frames: Tensor, tokens: list[int]) -> float:
