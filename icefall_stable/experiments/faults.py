@@ -138,8 +138,8 @@ def _spoil_batch(batch: Batch, name: str, row: int, output_frames: Callable[[Any
     elif name == "nan-padding":
         features = torch.cat([features, features[:, :1]], dim=1)
         features[row, lengths[row] :] = math.nan
-    elif name == "five-frames":
-        lengths[row] = 5
+    elif name == "five-frames":  # or fewer, for an encoder that makes a frame of five
+        lengths[row] = next((frames for frames in range(5, 0, -1) if output_frames(frames) == 0), 0)
     elif name == "more-tokens-than-frames":
         texts[row] = " ".join([(texts[row].split() or ["A"])[0]] * (int(output_frames(lengths[row])) + 1))
     return dataclasses.replace(batch, features=features, lengths=lengths, texts=texts)
