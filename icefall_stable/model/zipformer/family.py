@@ -1,5 +1,6 @@
 """The Zipformer's flags, defaults, and its exchange of checkpoints with icefall."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from icefall_stable.model.family import Corpus, Family, FamilyOptions
+from icefall_stable.model.family import Corpus, Family, FamilyOptions, Run
 from icefall_stable.model.health import Problem, ScaleHealth
 from icefall_stable.model.onnx_format import OnnxFormat
 from icefall_stable.model.transducer import Transducer, TransducerConfig
@@ -18,6 +19,8 @@ from icefall_stable.model.zipformer.encoder import Zipformer
 from icefall_stable.model.zipformer.heads import CtcHead, ZipformerDecoder, ZipformerJoiner
 from icefall_stable.model.zipformer.health import check_zipformer
 from icefall_stable.options import Flags, option
+
+logger = logging.getLogger(__name__)
 
 _PRESET_BY_CORPUS = {"small": "zipformer-small", "medium": "zipformer-S", "large": "zipformer-M"}
 _ICEFALL_FLAGS: Flags = {
@@ -30,7 +33,7 @@ _ICEFALL_FLAGS: Flags = {
 # Those of icefall's finetune.py, once the plan has taken a third of the rate. The schedules start at their ends.
 _FINE_TUNING_FLAGS: Flags = {"initial_lr": 0.0135, "lr_batches": 1e5, "lr_epochs": 100.0, "initial_batch_count": 1e5}
 _LEAST_BATCH_COUNT = 50000  # where the last schedule ends
-_SMALL_RUN_SECONDS = 45 * 3600.0
+_SMALL_RUN_SECONDS, _SMALL_BATCH_SECONDS = 45 * 3600.0, 20.0  # the plan's, on a small corpus
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,11 @@ class ZipformerFamily(Family):
         assert isinstance(config, ZipformerConfig)
         return replace(config, seconds_per_step=seconds_per_step)
 
+    def start_training(self, model: Transducer, run: Run) -> None:
+        steps = run.flags["ctc_first_steps"]
+        if run.is_new and steps and model.config.ctc_head and model.config.use_transducer:
+            logger.info("The first %d steps train only the CTC head. Until then the error rates mean nothing.", steps)
+
     def recognise(self, weights: Mapping[str, Tensor], flags: Mapping[str, Any]) -> ZipformerConfig | None:
         return ZipformerConfig(**exchange.settings_of(weights, flags)) if exchange.has_icefall_names(weights) else None
 
@@ -177,4 +185,11 @@ def _short_run_flags(corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
     )
     seconds = float(chosen.get("num_epochs") or usual_epochs) * corpus.epoch_seconds
     flags: Flags = {"ref_duration": float(f"{min(600.0, max(0.01, seconds / _LEAST_BATCH_COUNT)):.2g}")}
-    return flags | ({"initial_lr": 0.03, "lr_epochs": 10.0, "lr_ramp_steps": 200} if corpus.size == "small" else {})
+    if corpus.size != "small":
+        return flags
+    flags |= {"initial_lr": 0.025, "lr_epochs": 10.0, "lr_ramp_steps": 200}
+    if chosen.get("init_from"):
+        return flags
+    # Without CTC's alignment to start from, the transducer learns to emit its tokens in late bursts.
+    steps = seconds / float(chosen.get("max_duration") or _SMALL_BATCH_SECONDS)
+    return flags | {"gentle_start": True, "ctc_first_steps": min(800, int(steps / 4))}

@@ -16,6 +16,7 @@ from icefall_stable.cli.main import main
 from icefall_stable.decoding.recognizer import Recognizer
 from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.model.zipformer.exchange import to_icefall
+from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.plan import plan_run
 from tests.model.zipformer.helpers import make_features, make_model
 from tests.training.runs import ROOT, finish, start_process
@@ -23,7 +24,7 @@ from tests.training.runs import ROOT, finish, start_process
 SIZES = "--downsampling-factor 1,2 --num-encoder-layers 1 --encoder-dim 16,24 --feedforward-dim 16 --num-heads 2"
 SIZES += " --cnn-module-kernel 5 --decoder-dim 16 --joiner-dim 16"
 RUN = f"--encoder zipformer {SIZES} --embed-channels 8 --causal 1 --chunk-size 8,-1 --num-epochs 2 --max-duration 8"
-RUN += " --save-every-n 3 --average-period 2 --warm-step 4 --tensorboard 0 --device cpu"
+RUN += " --save-every-n 3 --average-period 2 --warm-step 4 --tensorboard 0 --device cpu --ctc-first-steps 2"
 
 
 def folders(data_dir, exp_dir):
@@ -40,6 +41,16 @@ def unbroken(tones, tmp_path_factory):
     exp_dir = tmp_path_factory.mktemp("unbroken")
     assert main(["train", *folders(tones, exp_dir), *RUN.split()]) == 0
     return exp_dir
+
+
+def test_the_transducer_waits_for_ctc_and_its_entry_is_no_incident(tones, tmp_path, unbroken):
+    assert main(["train", *folders(tones, tmp_path), *RUN.split(), "--max-steps", "2", "--save-every-n", "1"]) == 0
+    files = tmp_path / "checkpoint-1.pt", tmp_path / "checkpoint-2.pt", unbroken / "checkpoint-3.pt"
+    first, second, third = (read_checkpoint(path)["model"] for path in files)
+    joiner, ctc = "joiner.output_linear.weight", "ctc_output.weight"
+    assert torch.equal(first[joiner], second[joiner]) and not torch.equal(first[ctc], second[ctc])
+    assert not torch.equal(second[joiner], third[joiner]) and read_incidents(unbroken) == []
+    assert (third["simple_am_proj.weight"] - second[ctc]).norm() < 0.05 * second[ctc].norm()
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tones, tmp_path, unbroken):
