@@ -53,7 +53,7 @@ class NativeSearch:
             weights += _panels(layer.get_weight(), layer.get_bias())
         weights[-1][BLANK] -= config.blank_penalty
         relus = decoder.relu, {"tanh": False, "relu": True}[joiner.activation]
-        self._network = (*map(_on_host, weights), decoder_dim, decoder.vocab_size, *relus)
+        self._network: tuple[Tensor | int, ...] = (*map(_on_host, weights), decoder_dim, decoder.vocab_size, *relus)
         self._fusion = fusion = fusion or Fusion()  # the kernels read its arrays
         greedy = config.decoding_method == "greedy_search"
         self._options: tuple[Tensor | int | float, ...] = (
