@@ -47,15 +47,15 @@ def damage(rows: list[Row], share: float, generator: np.random.Generator) -> Non
     waiting = [rows[number] for number in generator.permutation(len(rows))]
     for kind, _ in zip(cycle(KINDS), range(round(share * len(rows)))):
         row = next(row for row in waiting if not row["damage"] and (kind != "missing words" or " " in row["text"]))
-        words, count = row["text"].split(), generator.integers(1, 4)
+        words, count = row["text"].split(), int(generator.integers(1, 4))
         if kind == "swapped":
             words = generator.choice([text for text in texts if text != row["text"]]).split()
         elif kind == "missing words":
             count = min(count, len(words) - 1)
-            first = generator.integers(len(words) - count + 1)
+            first = int(generator.integers(len(words) - count + 1))
             del words[first : first + count]
         elif kind == "extra words":
-            first = generator.integers(len(words) + 1)
+            first = int(generator.integers(len(words) + 1))
             words[first:first] = generator.choice(" ".join(texts).split(), count)
         else:
             row["end"] = round(row["start"] + generator.uniform(0.4, 0.7) * (row["end"] - row["start"]), 2)

@@ -52,8 +52,9 @@ class DelayMeter:
         self._tokenizer, self._language, self._word_times = tokenizer, language, word_times
         encoder, self._rate = recognizer.model.encoder, recognizer.front_end.frames_per_second
         self._frame_seconds = encoder.subsampling_factor / self._rate
-        chunked = isinstance(encoder, StreamingEncoder) and encoder.can_stream and encoder.chunk_shift > 0
-        self._chunks = (encoder.chunk_shift, encoder.chunk_frames) if chunked else None
+        self._chunks: tuple[int, int] | None = None
+        if isinstance(encoder, StreamingEncoder) and encoder.can_stream and encoder.chunk_shift > 0:
+            self._chunks = encoder.chunk_shift, encoder.chunk_frames
         self._finds_speech = isinstance(recognizer.front_end, Fbank)
         self._delays: dict[str, list[float]] = defaultdict(list)
 

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -95,7 +94,8 @@ def find_mismatches(
 def _trained_on(keys: dict[str, tuple[int, int]], trained: TrainedModel) -> set[str]:
     if not (trained.training_data and keys):
         return set()
-    return set(compress(keys, np.isin(list(keys.values()), trained.training_data.heard.numpy()).any(axis=1)))
+    known = np.isin(list(keys.values()), trained.training_data.heard.numpy())
+    return {name for name, own in zip(keys, known, strict=True) if own.any()}
 
 
 def _over_limit(fits: list[Fit], trained_on: set[str], max_misfit: float | None) -> Iterator[Fit]:

@@ -73,7 +73,7 @@ class Transcript:
         return word_times.ctm(self.words, name or Path(self.path or "audio").stem, self.channel)
 
     def to_textgrid(self) -> str:
-        tiers = {"utterances": self.segments, "words": self.words}
+        tiers: dict[str, Sequence[Passage | Word]] = {"utterances": self.segments, "words": self.words}
         intervals = {name: [(each.start, each.end, each.text) for each in tier] for name, tier in tiers.items()}
         return word_times.textgrid(intervals, self.duration)
 

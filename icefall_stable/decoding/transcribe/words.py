@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Protocol
 
 from icefall_stable.data.text import split_words
 from icefall_stable.data.tokenizer import Tokenizer
@@ -29,7 +30,15 @@ class Word:
     attached: bool = False
 
 
-def text_of(words: Iterable[Word]) -> str:
+class Spaced(Protocol):
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def attached(self) -> bool: ...
+
+
+def text_of(words: Iterable[Spaced]) -> str:
     return "".join(word.text if word.attached else f" {word.text}" for word in words).lstrip(" ")
 
 
