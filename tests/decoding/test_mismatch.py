@@ -63,6 +63,7 @@ def test_a_weak_model_gets_a_higher_threshold():
 def test_utterances_that_were_trained_on_have_a_lower_limit():
     fits = [Fit(name, 1.5, "", "") for name in ("learnt", "new")]
     assert [fit.id for fit in mismatch._over_limit(fits, {"learnt"}, None)] == ["learnt"]
+    assert [threshold([misfit] * 20, learnt=True) for misfit in (0.001, 0.05, 0.5)] == pytest.approx([0.2, 0.4, 0.85])
 
 
 @pytest.mark.parametrize("rnnt_type", ["regular", "modified"])

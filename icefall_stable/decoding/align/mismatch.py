@@ -34,7 +34,9 @@ MISMATCH, NOT_COMPARED = "transcript_mismatch", "not-compared"
 
 _POOL_SECONDS = 300
 _LONGEST_SECONDS = 60
-_LEAST_THRESHOLD, _LEAST_IF_LEARNT = 2.5, 0.85
+_LEAST_THRESHOLD = 2.5
+# Longer training shrinks the misfits of what it saw, so their least threshold follows the upper quartile.
+_LEARNT_FACTOR, _LEARNT_LIMITS = 8.0, (0.2, 0.85)
 _FENCE = 2.0  # interquartile ranges above the upper quartile
 _FEWEST_FOR_QUARTILES = 20
 
@@ -113,8 +115,11 @@ def _over_limit(fits: list[Fit], trained_on: set[str], max_misfit: float | None)
 def threshold(misfits: Sequence[float], learnt: bool = False) -> float:
     """Most labels are right, so they show how much misfit is only the model's own errors."""
     finite = [misfit for misfit in misfits if misfit < math.inf]
-    lower, upper = np.percentile(finite, [25, 75]) if len(finite) >= _FEWEST_FOR_QUARTILES else (0, 0)
-    return max(_LEAST_IF_LEARNT if learnt else _LEAST_THRESHOLD, float(upper + _FENCE * (upper - lower)))
+    if len(finite) < _FEWEST_FOR_QUARTILES:
+        return _LEARNT_LIMITS[1] if learnt else _LEAST_THRESHOLD
+    lower, upper = np.percentile(finite, [25, 75])
+    least = np.clip(_LEARNT_FACTOR * upper, *_LEARNT_LIMITS) if learnt else _LEAST_THRESHOLD
+    return float(max(least, upper + _FENCE * (upper - lower)))
 
 
 def measure_fits(batches: Iterable["Batch"], trained: TrainedModel) -> Iterator[Fit | Problem]:
