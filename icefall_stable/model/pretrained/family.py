@@ -178,7 +178,7 @@ def _open_cache(config: PretrainedConfig, encoder: PretrainedEncoder, run: Run) 
         )
         return None
     logger.info(
-        "The frozen layers run once for each utterance, which slows the first epoch. %s keeps their outputs (%.1f GB).",
+        "The frozen layers run once for each utterance, which slows the first epoch. %s keeps their outputs (%.2f GB).",
         *(cache.folder, needed / 1e9),
     )
     return cache
