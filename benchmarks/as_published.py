@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--split", default="test")
     args = parser.parse_args()
+    transformers.logging.set_verbosity_error()  # it repeats its advice for every utterance
 
     data = PreparedData(DataConfig(data_dir=args.data_dir))
     recognize, cuts, started = load_recognizer(args.model, data.language), data.cuts(args.split), time.process_time()
