@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from icefall_stable.checkpoint.contents import model_from_checkpoint, read_checkpoint, write_checkpoint
 from icefall_stable.experiments.faults import FAULTS, Fault, Injector
+from icefall_stable.experiments.process_faults import PROCESS_FAULTS
 from icefall_stable.training.guard.decisions import Action, Guard, GuardConfig
 from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.guard.triage import RankReport, outliers
@@ -27,7 +28,7 @@ from tests.training.runs import (
     run,
 )
 
-BATCH_FAULTS = [name for name in FAULTS if not name.startswith(("weights", "sigkill"))]
+BATCH_FAULTS = [name for name in FAULTS if name not in PROCESS_FAULTS and not name.startswith("weights")]
 WEIGHT = "encoder.encoder.layers.0.feed_forward.0.weight"
 
 
