@@ -61,9 +61,9 @@ def main() -> None:
         )
         rows.append((name, f"{sum(map(str.__eq__, own, ours))} of {len(ours)}", f"{score.wer:.2f}"))
     print(format_table(["Run by", "Texts equal to ours", "WER %"], rows))
-    for cut, own, theirs in zip(cuts, ours, texts["sherpa-onnx, float32"], strict=True):
-        if own != theirs:
-            print(f"\n{cut.id}\n  ours:        {own}\n  sherpa-onnx: {theirs}")
+    for cut, mine, theirs in zip(cuts, ours, texts["sherpa-onnx, float32"], strict=True):
+        if mine != theirs:
+            print(f"\n{cut.id}\n  ours:        {mine}\n  sherpa-onnx: {theirs}")
 
 
 if __name__ == "__main__":
