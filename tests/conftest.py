@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # Tests run side by side and start processes of their own; idle OpenMP threads must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Under nohup the trainer leaves SIGHUP ignored, and the tests of a closed terminal need it.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def _shared(name):

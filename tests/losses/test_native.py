@@ -119,9 +119,8 @@ def checkout(tmp_path):
 
 def python(folder, *arguments, **environment):
     command = [sys.executable, *arguments]
-    return subprocess.run(
-        command, cwd=folder, env={**os.environ, **environment}, capture_output=True, text=True, check=True
-    )
+    inherited = {name: value for name, value in os.environ.items() if name != "ICEFALL_STABLE_CUDA"}
+    return subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, text=True, check=True)
 
 
 def test_without_a_compiler_the_build_succeeds_and_one_notice_is_given(checkout):
