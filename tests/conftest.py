@@ -40,17 +40,7 @@ def tones(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tone_recordings(tmp_path_factory):
-    """Like `tones`, but written by the real `prepare` from audio files, for models that read other features."""
-    import numpy as np
+    """Like `tones`, but with audio files, for models that read other features."""
+    from tests.data.corpus import prepare_recordings
 
-    from icefall_stable.cli.main import main
-    from tests.data.corpus import random_text, write_audio
-
-    folder, generator, rows = tmp_path_factory.mktemp("tone-recordings"), np.random.default_rng(0), ["audio,text,split"]
-    for number, split in enumerate(["train"] * 32 + ["dev"] * 4 + ["test"] * 4):
-        text = random_text(generator)
-        rows.append(f"{write_audio(folder / f'{number}.wav', text, seed=number).name},{text},{split}")
-    (folder / "table.csv").write_text("\n".join(rows))
-    flags = ["--language", "en", "--token-type", "word", "--perturb-speed", "false", "--num-jobs", "1"]
-    assert main(["prepare", str(folder / "table.csv"), "--data-dir", str(folder / "data"), *flags]) == 0
-    return folder / "data"
+    return prepare_recordings(tmp_path_factory.mktemp("tone-recordings"), 32, 4, 4)

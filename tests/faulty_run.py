@@ -6,13 +6,11 @@ python -m tests.faulty_run FOLDER DEVICE PRECISION
 import sys
 from pathlib import Path
 
-import numpy as np
-
 from icefall_stable.cli.main import main
 from icefall_stable.console import format_table
 from icefall_stable.experiments.faults import FAULTS, Fault
 from icefall_stable.experiments.runs import score_run
-from tests.data.corpus import random_text, write_audio
+from tests.data.corpus import prepare_recordings
 from tests.training.runs import run
 
 TRAINING = {"max_steps": 240, "num_epochs": 30, "max_duration": 8.0, "warm_step": 20, "ctc_loss_scale": 0.3}
@@ -20,17 +18,6 @@ TRAINING |= {"enable_spec_aug": False, "gentle_start": True, "initial_lr": 0.008
 TRAINING |= {"rnnt_type": "modified", "context_size": 1, "suggested_avg": 3, "snapshot_period": 10, "patience": 2}
 INJECTED = ["nan-feature", "infinite-loss", "nan-gradient", "exception", "batch-out-of-memory", "weights-times-1e4"]
 MOST_WER = 50  # an untrained model has about 100; one token of context loses repeated words, which are a sixth
-
-
-def prepare(folder):
-    generator, rows = np.random.default_rng(0), ["audio,text,split"]
-    for number, split in enumerate(["train"] * 48 + ["dev"] * 8 + ["test"] * 16):
-        text = random_text(generator)
-        rows.append(f"{write_audio(folder / f'{number}.wav', text, seed=number).name},{text},{split}")
-    (folder / "table.csv").write_text("\n".join(rows))
-    flags = ["--language", "en", "--token-type", "word", "--perturb-speed", "false", "--num-jobs", "1"]
-    assert main(["prepare", str(folder / "table.csv"), "--data-dir", str(folder / "data"), *flags]) == 0
-    return folder / "data"
 
 
 def was_handled(fault, incidents):
@@ -42,7 +29,7 @@ def was_handled(fault, incidents):
 
 
 def check(folder, device, precision):
-    data, exp = prepare(folder), folder / "exp"
+    data, exp = prepare_recordings(folder, 48, 8, 16), folder / "exp"
     faults = [Fault(name, 41 + 10 * number) for number, name in enumerate(INJECTED)]
     incidents = run(data, exp, faults, device=device, precision=precision, **TRAINING)
     for method in ("greedy_search", "modified_beam_search"):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from icefall_stable.cli.main import main
 from icefall_stable.data.config import DataConfig
 from icefall_stable.data.loader import eval_batches
 from icefall_stable.data.manifest import read_jsonl, write_jsonl
@@ -108,3 +109,15 @@ def load_split(data_dir, split, **options):
         for cut_id, matrix, length in zip(batch.cut_ids, batch.features, batch.lengths, strict=True)
     }
     return features, [rejected for batch in batches for rejected in batch.rejected]
+
+
+def prepare_recordings(folder, num_train, num_dev, num_test):
+    """A folder that the real `prepare` wrote from audio files of tones."""
+    generator, rows = np.random.default_rng(0), ["audio,text,split"]
+    for number, split in enumerate(["train"] * num_train + ["dev"] * num_dev + ["test"] * num_test):
+        text = random_text(generator)
+        rows.append(f"{write_audio(folder / f'{number}.wav', text, seed=number).name},{text},{split}")
+    (folder / "table.csv").write_text("\n".join(rows))
+    flags = ["--language", "en", "--token-type", "word", "--perturb-speed", "false", "--num-jobs", "1"]
+    assert main(["prepare", str(folder / "table.csv"), "--data-dir", str(folder / "data"), *flags]) == 0
+    return folder / "data"

@@ -5,6 +5,7 @@ own. The stems are run here, because theirs let padding into the result, and Whi
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
@@ -22,7 +23,7 @@ from icefall_stable.model.pretrained.source import import_transformers
 _MASKED = -1e4  # added to attention scores; finite in float16
 
 
-class Backbone(nn.Module):
+class Backbone(nn.Module, ABC):
     """Built from transformers' model, of which it keeps the encoder's modules."""
 
     front_end_class: ClassVar[type[front_ends.Extractor]]
@@ -73,9 +74,9 @@ class Backbone(nn.Module):
     def frames(self, feature_frames: Frames) -> Frames:
         return divide_up(feature_frames, self.stride)
 
+    @abstractmethod
     def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
         """(N, T0, dim), padded with zeros, to (N, T, width)."""
-        raise NotImplementedError
 
     def layer_arguments(self, x: Tensor, padding: Tensor) -> dict[str, Any]:
         return {"attention_mask": padding[:, None, None].to(x.dtype) * _MASKED}
