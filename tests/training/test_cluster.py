@@ -12,6 +12,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
 from icefall_stable.checkpoint.contents import read_checkpoint
 from icefall_stable.cli.main import main, report_errors
@@ -20,8 +21,9 @@ from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.experiments.faults import Fault, Injector
 from icefall_stable.experiments.runs import free_port
 from icefall_stable.training.cluster.config import ClusterConfig
+from icefall_stable.training.cluster.heartbeats import Heartbeats, Status
 from icefall_stable.training.cluster.placement import find_placement, first_host
-from icefall_stable.training.cluster.watchdog import RankLost, Stalled
+from icefall_stable.training.cluster.watchdog import RankLost, Stalled, Watchdog
 from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.launch import train
 from tests.training.runs import ROOT, after_each_step, assert_identical, log_text, run, small_config
@@ -110,6 +112,23 @@ def test_of_three_ranks_the_one_that_died_is_blamed(tones, tmp_path, fault, says
     assert [(one.kind, one.rank) for one in ends] == [("lost-rank", 2), ("rank-died", 2)]
     assert says in "".join(one.detail for one in ends)
     assert (tmp_path / "checkpoint-2.pt").is_file()
+
+
+def test_a_rank_that_has_not_noticed_a_death_blames_the_rank_that_another_gave_up_on():
+    store, death = torch.distributed.HashStore(), RankLost("Lost contact with rank 2.")
+    death.lost = (2,)
+    with pytest.raises(RankLost), Watchdog(ClusterConfig(stop_timeout=0.4), Heartbeats(store, 1, 3)).running():
+        raise death
+
+    late = Watchdog(ClusterConfig(), Heartbeats(store, 0, 3))
+    status = [Status("waiting")]
+    late.heartbeats.start(lambda: status[0], lambda: 0.0, 0.01)  # its clock stands, so nobody seems silent
+    late.heartbeats.listen(True)
+    wait_until(lambda: late.heartbeats.others[1].has_left)
+    with pytest.raises(RankLost, match="rank 2, which another rank has given up on") as waiting:
+        late.check_waiting()
+    assert waiting.value.lost == late.broken_connection(RuntimeError("closed")).lost == (2,)
+    status[0] = Status("gone")
 
 
 def srun_task(rank, port):

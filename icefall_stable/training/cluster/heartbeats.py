@@ -20,6 +20,7 @@ class Status:
     place: str = ""  # the innermost calls of the main thread
     signal: int = 0
     failure: str = ""  # why it is leaving, if the cause lies with this rank
+    lost: list[int] = field(default_factory=list)  # the ranks that it has given up on
     host: str = field(default_factory=socket.gethostname)
     beat: int = 0
 

@@ -65,6 +65,7 @@ class Watchdog:
         self._silence = min(self.config.stop_timeout, self.config.stall_warning, self.config.stall_timeout) / 4
         self._thread_id = threading.get_ident()
         self._activity, self._failure = "working", ""
+        self._lost: list[int] = []
         self._training = self._warned = self._alarmed = False
         self._can_abandon = True
         # The clock stands still while this process is suspended, so that a job that is continued has not timed out.
@@ -152,9 +153,8 @@ class Watchdog:
         return earlier
 
     def _status(self) -> Status:
-        return Status(
-            self._activity, _place(sys._current_frames().get(self._thread_id)), self.stop.number, self._failure
-        )
+        place = _place(sys._current_frames().get(self._thread_id))
+        return Status(self._activity, place, self.stop.number, self._failure, self._lost)
 
     def _keep_time(self, ended: threading.Event) -> None:
         tick, last = self._silence / _BEATS_IN_A_SILENCE, time.monotonic()
@@ -215,7 +215,13 @@ class Watchdog:
         return Interrupted(number, f"Stopped by {signal_name(number)}, {when}. The same command continues the run.")
 
     def _failed(self) -> list[int]:
-        return [rank for rank, status in self.heartbeats.others.items() if status.failure]
+        """The ranks that say so themselves, or else those that another rank gave up on before this one noticed."""
+        others = self.heartbeats.others
+        return [rank for rank, status in others.items() if status.failure] or self._given_up()
+
+    def _given_up(self) -> list[int]:
+        others = self.heartbeats.others
+        return sorted(others.keys() & {rank for status in others.values() for rank in status.lost})
 
     def _late(self) -> list[int]:
         """The ranks that hold up the others: those that are silent, or else those that are not waiting themselves."""
@@ -223,7 +229,7 @@ class Watchdog:
         return self.heartbeats.silent(self._silence) or busy
 
     def _loss(self, lost: list[int], waited: str = "") -> Exception:
-        """If a rank has left without a failure of its own, it was stopped or has given up on a third."""
+        """If a rank has left and nobody has failed, it was stopped."""
         if not lost and self.stop.number and not self.heartbeats.silent(self._silence):
             return self._interrupted()
         lost = lost or self._late()
@@ -241,6 +247,8 @@ class Watchdog:
         if rank in self.heartbeats.silent(self._silence):
             seen = f", and was last seen at {status.place}" if status.place else ""
             return f"{self._name(rank)}, which does not answer (stopped, frozen or cut off){seen}"
+        if rank in self._given_up():
+            return f"{self._name(rank)}, which another rank has given up on"
         return f"{self._name(rank)}, which is {status.activity} at {status.place}"
 
     def _leave(self, error: BaseException | None) -> None:
@@ -248,6 +256,7 @@ class Watchdog:
         beats, lost = self.heartbeats, getattr(error, "lost", ())
         if error and not isinstance(error, Interrupted) and (beats.rank in lost or not isinstance(error, RankLost)):
             self._failure = f"{type(error).__name__}: {error}".removesuffix(f". {_RESUMES}").partition("\n")[0][:1000]
+        self._lost = list(lost)
         self._switch_to("leaving")
         self._alarmed = True
         beats.listen(True)
