@@ -143,10 +143,15 @@ def test_a_kept_decoder_starts_as_the_published_one_in_the_corpus_alphabet(train
     assert not {".", "п", "▁two", "<pad>"} & ours.keys()
 
     frame, blank = torch.randn(32), len(PIECES)
-    for context, theirs in [([-1, 0], [blank, blank]), ([ours["▁ONE"], ours["WO"]], [6, 7])]:
+    for context, theirs in [([-1, 0], [blank]), ([0, ours["▁ONE"]], [blank, 6])]:
         logits = model.joiner(frame, model.decoder(torch.tensor([context]), need_pad=False))[0, 0]
         expected = published.joint(published.decoder(torch.tensor([theirs]))[0, -1], published.encoder_projector(frame))
         torch.testing.assert_close(logits[[0, ours["▁ONE"], ours["NE"]]], expected[[blank, 6, 5]])
+    names = "first_output", "first_cell"
+    first = [torch.stack([getattr(layer, name)[None] for layer in model.decoder.lstm]) for name in names]
+    assert all(part.abs().max() > 0 for part in first)
+    expected = published.decoder.lstm(published.decoder.embedding(torch.tensor([[6, 7]])), first)[0][:, -1:]
+    torch.testing.assert_close(model.decoder(torch.tensor([[ours["▁ONE"], ours["WO"]]]), need_pad=False), expected)
     for method in ("greedy_search", "modified_beam_search", "fast_beam_search"):
         words = Transcriber(exp, decoding_method=method).transcribe(tone_audio(SENTENCE)).words
         assert all(0 <= word.start <= word.end < 3 for word in words)

@@ -1,6 +1,7 @@
 """Parakeet's own decoder and joiner, as parts of a stateless transducer.
 
-Its LSTM reads only the last `context_size` tokens, from a fresh state, so every search and the ONNX format suit it.
+Its LSTM reads only the last `context_size` tokens, so every search and the ONNX format suit it. A learned state stands
+for the tokens before those: from a zero state, the LSTM would take every token for the start of a sentence.
 The joiner's outputs for durations are dropped, and the searches visit every frame. Blank moves from the last id to 0.
 """
 
@@ -22,6 +23,7 @@ PUBLISHED_PARTS = ("decoder.", "encoder_projector.", "joint.")
 # A merged token should score as its likelier spelling does, but its weights give their mean. This makes up for it.
 _MERGED_BONUS = 6.0
 _COMMON_TOKENS = 500
+_SAMPLED_TEXTS, _SAMPLED_TOKENS = 256, 8
 
 
 class Linear(nn.Linear):
@@ -33,21 +35,22 @@ class Linear(nn.Linear):
 
 
 class _LstmLayer(nn.Module):
-    """torch's LSTM from a zero state, which saves the first step's recurrent product. It exports as plain products."""
+    """torch's LSTM, written as plain products so that it exports."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.input, self.recurrent = nn.Linear(dim, 4 * dim), nn.Linear(dim, 4 * dim, bias=False)
+        self.first_output, self.first_cell = nn.Parameter(torch.zeros(dim)), nn.Parameter(torch.zeros(dim))
 
-    def forward(self, steps: list[Tensor]) -> list[Tensor]:
-        outputs: list[Tensor] = []
-        cell: Tensor | float = 0.0
-        for x in steps:
-            gates = self.input(x) + self.recurrent(outputs[-1]) if outputs else self.input(x)
-            admit, keep, candidate, emit = gates.chunk(4, dim=-1)
-            cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    def forward(self, steps: list[Tensor], is_token: list[Tensor]) -> list[Tensor]:
+        """Each step is (N, U, dim), with a mask (N, U, 1). A blank clears the state, as at the start of a sentence."""
+        outputs: list[Tensor] = [self.first_output]
+        cell: Tensor = self.first_cell
+        for x, carried in zip(steps, is_token, strict=True):
+            admit, keep, candidate, emit = (self.input(x) + self.recurrent(outputs[-1]) * carried).chunk(4, dim=-1)
+            cell = keep.sigmoid() * cell * carried + admit.sigmoid() * candidate.tanh()
             outputs.append(emit.sigmoid() * cell.tanh())
-        return outputs
+        return outputs[1:]
 
 
 class LstmDecoder(Decoder):
@@ -59,11 +62,12 @@ class LstmDecoder(Decoder):
 
     def forward(self, y: Tensor, need_pad: bool = True) -> Tensor:
         """Before the first token, the LSTM reads blanks. All positions take their few steps side by side."""
-        x = self.embedding((F.pad(y, (self.context_size - 1, 0), value=BLANK) if need_pad else y).clamp(min=BLANK))
-        count = x.size(1) - self.context_size + 1
+        y = (F.pad(y, (self.context_size - 1, 0), value=BLANK) if need_pad else y).clamp(min=BLANK)
+        x, count = self.embedding(y), y.size(1) - self.context_size + 1
         steps = [x[:, first : first + count] for first in range(self.context_size)]
+        is_token = [(y[:, first : first + count, None] != BLANK).to(x.dtype) for first in range(self.context_size)]
         for layer in self.lstm:
-            steps = layer(steps)
+            steps = layer(steps, is_token)
         return steps[-1]
 
     def token_tables(self) -> None:
@@ -95,7 +99,8 @@ def copy_published(model: Transducer, published: Any, token_ids: Sequence[Sequen
     for layer, (weight, recurrent, bias, more_bias) in zip(
         decoder.lstm, published.decoder.lstm.all_weights, strict=True
     ):
-        layer.load_state_dict({"input.weight": weight, "input.bias": bias + more_bias, "recurrent.weight": recurrent})
+        layer.input.load_state_dict({"weight": weight, "bias": bias + more_bias})
+        layer.recurrent.load_state_dict({"weight": recurrent})
     joiner.encoder_proj.load_state_dict(published.encoder_projector.state_dict())
     joiner.decoder_proj.load_state_dict(published.decoder.decoder_projector.state_dict())
 
@@ -111,10 +116,12 @@ def copy_published(model: Transducer, published: Any, token_ids: Sequence[Sequen
     }
     joiner.output_linear.load_state_dict(output)
 
+    common = torch.arange(1, min(_COMMON_TOKENS, len(ids)))
+    _start_in_mid_sentence(decoder, published.decoder.lstm, common)
+
     simple_input.load_state_dict(joiner.encoder_proj.state_dict())
     simple_output.load_state_dict(output)
-    common = torch.arange(min(_COMMON_TOKENS, len(ids)))[:, None]
-    simple_input.get_parameter("bias").add_(joiner.decoder_proj(decoder(common)).mean(dim=(0, 1)))
+    simple_input.get_parameter("bias").add_(joiner.decoder_proj(decoder(common[:, None])).mean(dim=(0, 1)))
     logger.info(
         "Its decoder and joiner are kept. Of the %d tokens, %d are as published, %d merge spellings that differ in "
         "case, and %d are new.",
@@ -123,3 +130,12 @@ def copy_published(model: Transducer, published: Any, token_ids: Sequence[Sequen
         sum(len(row) > 1 for row in ids),
         sum(not row for row in ids),
     )
+
+
+def _start_in_mid_sentence(decoder: LstmDecoder, lstm: nn.LSTM, common: Tensor) -> None:
+    """Set the decoder's first state to the published LSTM's mean state after a few of the `common` tokens."""
+    draws = torch.randint(len(common), (_SAMPLED_TEXTS, _SAMPLED_TOKENS), generator=torch.Generator().manual_seed(0))
+    _, (outputs, cells) = lstm(decoder.embedding(F.pad(common[draws], (1, 0), value=BLANK)))
+    for layer, output, cell in zip(decoder.lstm, outputs, cells, strict=True):
+        layer.get_parameter("first_output").copy_(output.mean(dim=0))
+        layer.get_parameter("first_cell").copy_(cell.mean(dim=0))
