@@ -16,6 +16,7 @@ from icefall_stable.checkpoint.sizes import check_sizes
 from icefall_stable.checkpoint.trained import BPE_MODEL_HELP, CHECKPOINT_HELP, TrainedModel, choose_source, load_trained
 from icefall_stable.checkpoint.tuned import copy_tuned
 from icefall_stable.errors import UserError
+from icefall_stable.export import nemo_layout
 from icefall_stable.export.bpe_vocab import bpe_vocab
 from icefall_stable.features.fbank import Fbank
 from icefall_stable.files import PARTIAL_PREFIX, write_json, write_text
@@ -137,15 +138,18 @@ def _write_onnx(trained: TrainedModel, record: dict[str, Any], folder: Path, con
     """Returns each file's error against PyTorch."""
     from icefall_stable.export import onnx_graphs
 
-    if not isinstance(front_end := trained.model.encoder.front_end, Fbank):
+    variant = onnx_graphs.Variant(_streams(trained.model, config.streaming), _uses_ctc(trained.model, config.onnx_head))
+    layout = variant.format_of(trained.model)
+    if layout.nemo_layout:
+        write_text(folder / "tokens.txt", nemo_layout.tokens_txt(trained.tokenizer))
+        logger.info("The ONNX files and tokens.txt have NeMo's layout. Give sherpa-onnx --model-type=nemo_transducer.")
+    elif not isinstance(front_end := trained.model.encoder.front_end, Fbank):
         logger.warning(
             "sherpa-onnx cannot run these ONNX files, as it gives such a transducer Kaldi's features, not %s. "
             "Run them with onnxruntime, on the features that the encoder's metadata describes.",
             front_end.name,
         )
-    variant = onnx_graphs.Variant(_streams(trained.model, config.streaming), _uses_ctc(trained.model, config.onnx_head))
-    suffix = variant.format_of(trained.model).suffix
-    paths = {part: folder / f"{part}-{trained.name}{suffix}.onnx" for part in variant.parts}
+    paths = {part: folder / f"{part}-{trained.name}{layout.suffix}.onnx" for part in variant.parts}
     metadata = {
         "model_author": "icefall_stable",
         "comment": "CTC" if variant.ctc else "pruned stateless transducer",

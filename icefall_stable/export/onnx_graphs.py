@@ -21,6 +21,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from icefall_stable.constants import BLANK, SAMPLE_RATE
+from icefall_stable.export import nemo_layout
+from icefall_stable.export.graph import Axes, Graph, Tensors
 from icefall_stable.features.fbank import FRAME_SHIFT, Fbank
 from icefall_stable.features.front_end import FrontEnd
 from icefall_stable.model.families import family_of
@@ -103,37 +105,32 @@ class _Joiner(nn.Module):
         return (self.joiner(encoder_out, decoder_out, project_input=False),)
 
 
-Axes = dict[str, dict[int, str]]  # the names of inputs or outputs, each with its dynamic axes
-Tensors = tuple[Tensor, ...]
 Case = dict[str, tuple[Tensors, Tensors]]  # each part's inputs, and PyTorch's outputs
 
 
-@dataclass(frozen=True)
-class _Graph:
-    module: nn.Module
-    inputs: Axes
-    outputs: Axes
-    metadata: Mapping[str, object]
+def _graphs(model: Transducer, variant: Variant) -> dict[str, Graph]:
+    usual = _usual_graphs(model, variant)
+    return nemo_layout.rearranged(usual, model) if variant.format_of(model).nemo_layout else usual
 
 
-def _graphs(model: Transducer, variant: Variant) -> dict[str, _Graph]:
+def _usual_graphs(model: Transducer, variant: Variant) -> dict[str, Graph]:
     config, layout, batch = model.config, variant.format_of(model), {0: "N"}
     output, lengths = ("log_probs", "log_probs_len") if variant.ctc else ("encoder_out", "encoder_out_lens")
     if variant.streaming:
         states = {state.name: {state.batch_axis: "N"} for state in layout.states}
         outputs = {output: batch, **{f"new_{name}": axes for name, axes in states.items()}}
-        encoder = _Graph(_StreamingEncoder(model, variant), {"x": batch, **states}, outputs, layout.metadata)
+        encoder = Graph(_StreamingEncoder(model, variant), {"x": batch, **states}, outputs, layout.metadata)
     else:
         inputs, outputs = {"x": {0: "N", 1: "T0"}, "x_lens": batch}, {output: {0: "N", 1: "T"}, lengths: batch}
-        encoder = _Graph(_Encoder(model, variant), inputs, outputs, layout.metadata)
+        encoder = Graph(_Encoder(model, variant), inputs, outputs, layout.metadata)
     if variant.ctc:
         return {"ctc": encoder}
     sizes = {"context_size": config.context_size, "vocab_size": config.vocab_size}
     joined = {"encoder_out": batch, "decoder_out": batch}
     return {
         "encoder": encoder,
-        "decoder": _Graph(_Decoder(model), {"y": batch}, {"decoder_out": batch}, sizes),
-        "joiner": _Graph(_Joiner(model), joined, {"logit": batch}, {"joiner_dim": config.joiner_dim}),
+        "decoder": Graph(_Decoder(model), {"y": batch}, {"decoder_out": batch}, sizes),
+        "joiner": Graph(_Joiner(model), joined, {"logit": batch}, {"joiner_dim": config.joiner_dim}),
     }
 
 
@@ -225,8 +222,17 @@ def _errors(actual: list[Tensor], expected: Tensors) -> Iterator[Tensor]:
 @torch.no_grad()
 def _make_case(model: Transducer, variant: Variant, shape: tuple[int, ...]) -> Case:
     """Seeded inputs. `shape` is a batch's lengths, or for a stream its size and the chunks that have gone before."""
+    case = _usual_case(model, variant, shape)
+    for part, graph in _graphs(model, variant).items():
+        if isinstance(graph.module, nemo_layout.Rearranged):
+            inputs = graph.module.inputs_like(case[part][0])
+            case[part] = inputs, graph.module(*inputs)
+    return case
+
+
+def _usual_case(model: Transducer, variant: Variant, shape: tuple[int, ...]) -> Case:
     generator, config, first = torch.Generator().manual_seed(sum(shape)), model.config, variant.parts[0]
-    encoder = _graphs(model, variant)[first].module
+    encoder = _usual_graphs(model, variant)[first].module
     if isinstance(encoder, _StreamingEncoder):
         inputs = _stream_inputs(encoder, shape[0], shape[1], generator)
     elif not isinstance(model.encoder.front_end, Fbank):

@@ -21,3 +21,4 @@ class OnnxFormat:
     metadata: Mapping[str, object]
     states: Sequence[OnnxState] = ()  # in the order of `initial_state`; none for an offline graph
     suffix: str = ""  # of the files' names
+    nemo_layout: bool = False  # see export/nemo_layout.py

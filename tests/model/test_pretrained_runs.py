@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from icefall_stable import Transcriber, load_model
-from icefall_stable.checkpoint.contents import read_checkpoint, tokenizer_bytes
+from icefall_stable.checkpoint.contents import read_checkpoint, tokenizer_bytes, write_checkpoint
 from icefall_stable.cli.main import main
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
@@ -165,7 +165,7 @@ def test_onnx_agrees_on_features_made_as_its_metadata_says(train_in, tmp_path, k
     exp = train_in("exp", folder, max_steps=1, train_encoder_layers=1, keep_decoder=kind == "parakeet")
     with caplog.at_level(logging.WARNING):
         assert main(["export", "--exp-dir", str(exp), "--int8", str(kind == "parakeet")]) == 0
-    assert "sherpa-onnx cannot run" in caplog.text
+    assert ("sherpa-onnx cannot run" in caplog.text) == (kind != "parakeet")
     assert bool(list(exp.glob("export/encoder*.onnx.data"))) == (kind == "parakeet")
 
     session = onnxruntime.InferenceSession(next(exp.glob("export/encoder*1.onnx")))
@@ -174,9 +174,35 @@ def test_onnx_agrees_on_features_made_as_its_metadata_says(train_in, tmp_path, k
     assert recipe["class"] == type(model.encoder.front_end.extractor).__name__
     features = model.encoder.front_end(samples)[None]
     lengths = torch.tensor([features.size(1)])
-    output, _ = session.run(None, {"x": features.numpy(), "x_lens": lengths.numpy()})
+    arranged = (lambda x: x.transpose(1, 2)) if kind == "parakeet" else (lambda x: x)
+    output, _ = session.run(None, {"x": arranged(features).numpy(), "x_lens": lengths.numpy()})
     expected = model.joiner.encoder_proj(model.encoder(features, lengths)[0])
-    torch.testing.assert_close(torch.from_numpy(output), expected, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(torch.from_numpy(output), arranged(expected), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("keep_decoder", [False, True])
+def test_sherpa_onnx_gives_our_texts_from_a_parakeet(train_in, tmp_path, keep_decoder):
+    sherpa_onnx = pytest.importorskip("sherpa_onnx")
+    folder = save_tiny_model(tmp_path / "model", "parakeet")
+    exp = train_in("exp", folder, keep_decoder=keep_decoder, initial_lr=0.0, max_steps=1)
+    contents, generator = read_checkpoint(exp / "checkpoint-1.pt"), torch.Generator().manual_seed(0)
+    for name, weight in contents["model"].items():  # so that each token depends on those before it
+        if name.startswith(("decoder.", "joiner.")) and weight.dim() > 1:
+            weight.normal_(generator=generator)
+    write_checkpoint(exp / "talkative.pt", contents)
+    assert main(["export", "--checkpoint", str(exp / "talkative.pt"), "--int8", "false"]) == 0
+    files = {path.name.partition("-")[0]: str(path) for path in exp.glob("export/*.onnx")}
+    recognizer = sherpa_onnx.OfflineRecognizer.from_transducer(
+        **files, tokens=str(exp / "export/tokens.txt"), model_type="nemo_transducer"
+    )
+    stream = recognizer.create_stream()
+    samples = tone_audio(SENTENCE)
+    samples = (samples + np.random.default_rng(0).normal(0, 0.02, len(samples))).astype(np.float32)
+    stream.accept_waveform(16000, samples)
+    recognizer.decode_stream(stream)
+    ours = Transcriber(exp / "export/pretrained.pt", decoding_method="greedy_search").transcribe(samples).text
+    assert stream.result.text.split() == ours.split()
+    assert len(set(stream.result.tokens)) > 1
 
 
 @pytest.mark.parametrize(("count", "trained"), [(0, set()), (1, {"1"}), ("all", {"0", "1", "stem"})])

@@ -12,10 +12,12 @@ from typing import Any
 from icefall_stable.errors import UserError
 from icefall_stable.model.encoder import check_layer_count
 from icefall_stable.model.family import Corpus, Family, FamilyOptions, Run
+from icefall_stable.model.onnx_format import OnnxFormat
 from icefall_stable.model.pretrained.cache import OutputCache
 from icefall_stable.model.pretrained.config import Outline, PretrainedConfig, published_facts
 from icefall_stable.model.pretrained.defaults import default_flags
 from icefall_stable.model.pretrained.encoder import PretrainedEncoder
+from icefall_stable.model.pretrained.front_ends import ParakeetMel
 from icefall_stable.model.pretrained.kept_decoder import PUBLISHED_PARTS, copy_published
 from icefall_stable.model.pretrained.source import Source
 from icefall_stable.model.pretrained.vocabulary import adapted_tokenizer, published_ids, published_pieces
@@ -138,6 +140,10 @@ class PretrainedFamily(Family):
         whole.encoder = PretrainedEncoder(*parts, config.tuned_stages, self_contained=True)
         encoder.backbone.config._attn_implementation = "eager"  # the same sums, in operators that ONNX has
         return whole.eval()
+
+    def onnx_format(self, model: Transducer, streaming: bool, ctc: bool) -> OnnxFormat:
+        is_nemo = isinstance(model.encoder.front_end, ParakeetMel)
+        return replace(super().onnx_format(model, streaming, ctc), nemo_layout=is_nemo)
 
     def onnx_metadata(self, model: Transducer) -> dict[str, object]:
         config, encoder = _parts(model)
