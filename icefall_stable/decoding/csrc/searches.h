@@ -171,7 +171,7 @@ class Search {
   struct Extension {
     double score;
     const Path* path;
-    Choice choice;
+    const Choice *choice, *last_choice;
   };
 
   const Options options_;
@@ -288,12 +288,12 @@ class Search {
 
   static bool is_worse(const Extension& a, const Extension& b) { return a.score < b.score; }
 
+  // A path's choices are sorted, so the heap holds only the best that each path has left.
   void list_extensions() {
     extensions_.clear();
     for (const Path& path : paths_) {
       const Choice* options = choices(path);
-      for (size_t rank = 1; rank <= options_.num_choices; ++rank)
-        extensions_.push_back({path.score + options[rank].score, &path, options[rank]});
+      extensions_.push_back({path.score + options[1].score, &path, options + 1, options + options_.num_choices});
     }
     std::make_heap(extensions_.begin(), extensions_.end(), is_worse);
   }
@@ -302,7 +302,11 @@ class Search {
     std::pop_heap(extensions_.begin(), extensions_.end(), is_worse);
     const Extension best = extensions_.back();
     extensions_.pop_back();
-    return extended(*best.path, best.choice);
+    if (const Choice* next = best.choice + 1; next <= best.last_choice) {
+      extensions_.push_back({best.path->score + next->score, best.path, next, best.last_choice});
+      std::push_heap(extensions_.begin(), extensions_.end(), is_worse);
+    }
+    return extended(*best.path, *best.choice);
   }
 
   // Keeps those that a path still reports or has in its context. An emission always comes after its predecessor.
