@@ -133,6 +133,23 @@ def test_a_folder_becomes_a_table_that_prepare_reads(run, tmp_path):
     assert 'text = "three!"' in (tmp_path / "times" / "a.TextGrid").read_text()
 
 
+def test_an_interrupted_folder_keeps_its_rows_and_an_older_table(run, tmp_path, monkeypatch):
+    for name in "ab":
+        record(tmp_path / "talks" / f"{name}.wav", SENTENCES[:2], pause=2)
+        write(tmp_path / "talks" / f"{name}.txt", SENTENCES[:2])
+    out, align = write(tmp_path / "table.csv", ["older"]), Aligner.align
+
+    def interrupted(self, audio, *arguments, **options):
+        if audio.stem == "b":
+            raise KeyboardInterrupt
+        return align(self, audio, *arguments, **options)
+
+    monkeypatch.setattr(Aligner, "align", interrupted)
+    assert run(tmp_path / "talks", "--out", out)[0] == 130
+    assert out.read_text() == "older"
+    assert [row["text"] for row in rows_of(tmp_path / "table-unfinished.csv")] == SENTENCES[:2]
+
+
 def test_subtitles_can_be_cut_at_their_own_times_without_a_model(tmp_path):
     cues = ["0:01,000 --> 0:02,000\nOne,", "0:02,100 --> 0:03,500\ntwo.", "0:02,000 --> 0:04,000\nAgain"]
     cues.append("1:00:05:250 --> 1:00:06,000\nThree")

@@ -1,6 +1,7 @@
 """Tables of stretches of recordings, which `prepare` reads and spreadsheets open."""
 
 import csv
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,8 @@ from icefall_stable.data.audio import AUDIO_SUFFIXES
 from icefall_stable.data.records import printable
 from icefall_stable.errors import UserError
 from icefall_stable.files import atomic_path
+
+logger = logging.getLogger(__name__)
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -39,9 +42,18 @@ class Table:
 
 @contextmanager
 def write_table(path: Path, columns: Sequence[str]) -> Iterator[Table]:
-    """The file appears when the block succeeds."""
+    """The file appears when the block succeeds. If it does not, the rows so far are kept under another name."""
     if path.is_dir() or path.suffix.lower() in (*AUDIO_SUFFIXES, ".txt", ".srt", ".vtt"):
         raise UserError(f"{path} is no place for a table. Give the name of a .csv file.")
     with ExitStack() as stack:
-        file = stack.enter_context(stack.enter_context(atomic_path(path)).open("w", encoding="utf-8", newline=""))
-        yield Table(file, path, columns)
+        partial = stack.enter_context(atomic_path(path))
+        file = stack.enter_context(partial.open("w", encoding="utf-8", newline=""))
+        table = Table(file, path, columns)
+        try:
+            yield table
+        except BaseException:
+            if table.rows:
+                file.close()
+                kept = partial.replace(path.with_stem(f"{path.stem}-unfinished"))
+                logger.warning("%s was not finished. %s has its first %d rows.", path, kept, table.rows)
+            raise
