@@ -20,6 +20,7 @@ from icefall_stable.training.stored_flags import flags_in, flags_of_run, locate_
 logger = logging.getLogger(__name__)
 
 _CTC_WEIGHT = 0.2
+_SCALED_ADAM_RATE = 0.03  # its steps are relative to a tensor's RMS, which Eve keeps near 0.1
 _FINE_TUNING_RATE = 1 / 3  # of the rate for a new model
 _KEPT_IN_FINE_TUNING = ("rnnt_type", "ctc_loss_scale")  # the objective that the weights are used to
 _READ_FIRST = {"exp_dir": Path, "init_from": Path, "encoder": str, "model_size": str}  # these decide the others' types
@@ -81,6 +82,8 @@ def _defaults(config: TrainConfig, chosen: Flags, inherited: Flags, family: Fami
     data, num_epochs = PreparedData(config.data), config.num_epochs if "num_epochs" in chosen else None
     recorded = sum(corpus.original_train_seconds for corpus in data.corpora.values())
     defaults = corpus_defaults(recorded, sum(one.train_seconds for one in data.corpora.values()), num_epochs, chosen)
+    if config.optim.optimizer_name == "scaled-adam":
+        defaults.setdefault("initial_lr", _SCALED_ADAM_RATE)
     if config.init_from:
         defaults["initial_lr"] = _FINE_TUNING_RATE * defaults.get("initial_lr", OptimConfig.initial_lr)
     kept = (*_KEPT_IN_FINE_TUNING, *family.kept_in_fine_tuning)

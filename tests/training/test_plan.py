@@ -141,3 +141,9 @@ def test_a_repeated_run_has_its_tokenizer_and_typed_flags_are_not_undone(tones, 
     assert plan_run(over_file(new, in_file)).data.bpe_model == own
     config = plan_run(over_file(new | {"data_dir": make_prepared(tmp_path / "other"), "ctc_loss_scale": 0.3}, in_file))
     assert (config.data.manifest_dir, config.data.bpe_model, config.loss.ctc_loss_scale) == (None, None, 0.3)
+
+
+def test_each_optimizer_has_its_own_default_rate(plan):
+    assert plan().optim.initial_lr == 0.003
+    assert plan(optimizer_name="scaled-adam").optim.initial_lr == 0.03
+    assert plan(encoder="zipformer", optimizer_name="eve").optim.initial_lr == 0.003
