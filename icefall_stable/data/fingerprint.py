@@ -9,6 +9,7 @@ import json
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,9 +21,11 @@ from icefall_stable.data.manifest import SPEED_COPY, read_lines
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.data.records import Utterance
 from icefall_stable.data.supervisions import cut_duration
+from icefall_stable.data.workers import parallel_map, usable_cores
 from icefall_stable.files import atomic_path
 
 _CACHED_FROM_BYTES = 1 << 20  # a smaller manifest is read in under a second
+_LINES_PER_BLOCK, _MOST_WORKERS = 1000, 8
 
 
 class Fingerprint(NamedTuple):
@@ -77,12 +80,19 @@ def _cached(manifest: Path) -> Fingerprint:
 
 def _read(manifest: Path) -> Fingerprint:
     digest, keys = hashlib.blake2b(digest_size=8), bytearray()
-    for line in track(read_lines(manifest), f"Fingerprinting {manifest.name}"):
-        is_copy, both = line_keys(line)
-        pair = np.array(both, "<i8").tobytes()
-        digest.update(pair)
-        keys += b"" if is_copy else pair
+    lines = read_lines(manifest)
+    blocks = iter(lambda: list(islice(lines, _LINES_PER_BLOCK)), [])
+    workers = min(usable_cores(), _MOST_WORKERS) if manifest.stat().st_size >= _CACHED_FROM_BYTES else 0
+    results = parallel_map(_block_keys, blocks, workers)
+    for pairs, is_copy in track(results, f"Fingerprinting {manifest.name}, in thousands of cuts"):
+        digest.update(pairs.tobytes())
+        keys += pairs[~is_copy].tobytes()
     return Fingerprint(digest.hexdigest(), np.frombuffer(keys, "<i8").reshape(-1, 2))
+
+
+def _block_keys(lines: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    is_copy, pairs = zip(*map(line_keys, lines), strict=True)
+    return np.array(pairs, "<i8"), np.array(is_copy)
 
 
 def _keys(cut: Cut) -> tuple[int, int]:
