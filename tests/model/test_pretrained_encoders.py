@@ -4,6 +4,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from icefall_stable.errors import UserError
+from icefall_stable.model.fast_paths import plain_layers
+from icefall_stable.model.pretrained.products import OneDnnProducts, fast_products
 from tests.data.corpus import tone_audio
 from tests.model.pretrained_models import KINDS, build, save_tiny_model
 
@@ -43,6 +45,18 @@ def test_each_backbone_gives_the_output_of_transformers(folder):
     model = getattr(transformers, KINDS[folder.name][0]).from_pretrained(folder, use_kernels=False)
     model = getattr(model, "model", None) or getattr(model, "wav2vec2", model)
     assert_gives_transformers_output(folder, model, speech(48000))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@torch.no_grad()
+def test_the_products_of_onednn_are_those_of_the_plain_layers(folder, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    encoder = build(folder).encoder
+    inputs = batch(encoder, [16000, 9441])
+    assert isinstance(fast_products(inputs[0]), OneDnnProducts)
+    with plain_layers():
+        expected = encoder(*inputs)
+    torch.testing.assert_close(encoder(*inputs), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_real_whisper_tiny_gives_the_output_of_transformers():

@@ -18,6 +18,7 @@ from icefall_stable.errors import UserError
 from icefall_stable.features.frames import Frames
 from icefall_stable.model.encoder import padding_mask
 from icefall_stable.model.pretrained import front_ends
+from icefall_stable.model.pretrained.products import fast_products
 from icefall_stable.model.pretrained.source import import_transformers
 
 _MASKED = -1e4  # added to attention scores; finite in float16
@@ -82,7 +83,8 @@ class Backbone(nn.Module, ABC):
         return {"attention_mask": padding[:, None, None].to(x.dtype) * _MASKED}
 
     def _run_layer(self, stage: int, x: Tensor, arguments: Mapping[str, Any]) -> Tensor:
-        output = self.layers[stage - 1](x, **arguments)
+        with fast_products(x):
+            output = self.layers[stage - 1](x, **arguments)
         x = output[0] if isinstance(output, tuple) else output
         return self.norm(x) if stage == len(self.layers) else x
 
