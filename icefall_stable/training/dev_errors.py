@@ -33,10 +33,11 @@ class DevErrors:
         self.best_rate, self.best_epoch = math.inf, 0
         self._digests = sorted(split_fingerprint(*one).digest for one in self.sets.values())
 
-    def measure(self, is_stopping: Callable[[], object]) -> dict[str, Score]:
+    def measure(self, is_stopping: Callable[[], object], by_ctc: bool = False) -> dict[str, Score]:
         """Ends early, with part of the utterances, once `is_stopping()`."""
         config, ranks = self.step.config, self.step.ranks
-        recognizer = Recognizer(self.step.model, SearchConfig(), config.loss.rnnt_type, config.data.batch_seconds)
+        search = SearchConfig("ctc_greedy_search") if by_ctc else SearchConfig()
+        recognizer = Recognizer(self.step.model, search, config.loss.rnnt_type, config.data.batch_seconds)
         mine = {name: self._decode(recognizer, *one, config.data, is_stopping) for name, one in self.sets.items()}
         self.step.model.train()
         parts = ranks.gather(mine)

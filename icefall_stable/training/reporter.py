@@ -104,10 +104,11 @@ class Reporter:
         self._log(f"Epoch {self.position.epoch}, validation: {totals} of {totals.utterances:.0f} utterances")
         self.scalars(totals.per_frame(), "train/valid_")
 
-    def error_rates(self, scores: Mapping[str, Score]) -> None:
+    def error_rates(self, scores: Mapping[str, Score], by_ctc: bool = False) -> None:
+        head = " by the CTC head" if by_ctc else ""
         for name, score in scores.items():
             failed = f", with {len(score.failures)} utterances not decoded" if score.failures else ""
-            self._log(f"Epoch {self.position.epoch}, {name}: WER {score.wer:.2f}%, CER {score.cer:.2f}%{failed}")
+            self._log(f"Epoch {self.position.epoch}, {name}{head}: WER {score.wer:.2f}%, CER {score.cer:.2f}%{failed}")
             self.scalars({"wer": score.wer, "cer": score.cer}, f"valid/{name}/")
 
     def epoch(self, word: str = "done") -> None:

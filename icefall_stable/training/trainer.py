@@ -248,11 +248,13 @@ class Trainer:
             self._follow(self.step.guard.out_of_skips())
         self._ensure_sound_weights()
         valid = self._validate()
-        scores = self.dev_errors.measure(self._is_stopping)
+        ctc_first = self.config.loss.trains_ctc_alone(position.step) and self.model.config.use_transducer
+        scores = self.dev_errors.measure(self._is_stopping, ctc_first)
         self._stop_on(self.ranks.gather(self.stop_signal.number))
-        self.reporter.error_rates(scores)
+        self.reporter.error_rates(scores, ctc_first)
         position.note_losses(valid)
-        self.dev_errors.note(finished, scores)
+        if not ctc_first:  # `decode` would use the transducer, which has learnt nothing yet
+            self.dev_errors.note(finished, scores)
         position.start_epoch(finished + 1)
         self._save_epoch(finished)
 

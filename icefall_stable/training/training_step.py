@@ -140,14 +140,11 @@ class TrainingStep:
         loss = self.config.loss
         if loss.loss_warmup == "stages" and loss.pruned_loss_scale(step) != loss.pruned_loss_scale(step - 1):
             self.guard.expect_larger_gradients()
-        if 0 < loss.ctc_first_steps == step - 1 and loss.ctc_loss_scale > 0 and self.model.config.use_transducer:
-            self._start_transducer()
-
-    def _start_transducer(self) -> None:
-        """The simple loss takes over the CTC head's weights, so that the first bands follow CTC's alignment."""
-        assert self.model.ctc_output is not None
-        self.model.simple_am_proj.load_state_dict(self.model.ctc_output.state_dict())
-        self.guard.forget_baselines()
+        if self.model.config.use_transducer and self.model.ctc_output is not None:
+            if loss.follows_ctc(step):
+                self.model.simple_am_proj.load_state_dict(self.model.ctc_output.state_dict())
+            if loss.follows_ctc(step) != loss.follows_ctc(step - 1):
+                self.guard.forget_baselines()
 
     def _compute_gradient(self, examples: Examples, step: int, report: RankReport) -> None:
         try:

@@ -24,6 +24,12 @@ def test_the_logged_rate_is_that_of_decoding_the_epoch(tones, tmp_path, capsys):
     assert f"dev: WER {best['best_valid_wer']:.2f}%" in capsys.readouterr().out
 
 
+def test_an_epoch_that_trained_only_the_ctc_head_is_scored_by_it_and_is_not_the_best(tones, tmp_path):
+    run(tones, tmp_path, num_epochs=1, ctc_loss_scale=0.5, ctc_first_steps=1000)
+    assert "Epoch 1, dev by the CTC head: WER" in log_text(tmp_path)
+    assert not (tmp_path / "best-valid-wer.pt").exists()
+
+
 def test_a_run_stops_when_the_rate_no_longer_improves_and_remembers_that(tones, tmp_path, monkeypatch):
     """The first two epochs have learnt nothing yet, and do not use up the patience."""
     errors = iter([10, 10, 10, 5, 6, 5, 4, 9])

@@ -139,7 +139,7 @@ class ZipformerFamily(Family):
     def start_training(self, model: Transducer, run: Run) -> None:
         steps = run.flags["ctc_first_steps"]
         if run.is_new and steps and model.config.ctc_head and model.config.use_transducer:
-            logger.info("The first %d steps train only the CTC head. Until then the error rates mean nothing.", steps)
+            logger.info("The first %d steps train only the CTC head.", steps)
 
     def recognise(self, weights: Mapping[str, Tensor], flags: Mapping[str, Any]) -> ZipformerConfig | None:
         return ZipformerConfig(**exchange.settings_of(weights, flags)) if exchange.has_icefall_names(weights) else None
@@ -192,4 +192,4 @@ def _short_run_flags(corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
         return flags
     # Without CTC's alignment to start from, the transducer learns to emit its tokens in late bursts.
     steps = seconds / float(chosen.get("max_duration") or _SMALL_BATCH_SECONDS)
-    return flags | {"gentle_start": True, "ctc_first_steps": min(800, int(steps / 4))}
+    return flags | {"gentle_start": True, "ctc_first_steps": min(600, int(steps / 5))}

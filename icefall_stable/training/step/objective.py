@@ -22,6 +22,7 @@ from icefall_stable.transfer import to_device
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LOSS_NAMES = ("loss", "simple_loss", "pruned_loss", "ctc_loss")
+_CTC_GUIDES_UNTIL = 4  # times --ctc-first-steps
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ class LossConfig:
     loss_warmup: str = option(
         "stages", "how the pruned loss enters; linear ends at --warm-step", choices=("stages", "linear")
     )
-    ctc_first_steps: int = option(0, "with a CTC loss, the first steps train only that, to find alignments", minimum=0)
+    ctc_first_steps: int = option(
+        0, "with a CTC loss, the first steps train only that; it places the band until four times as many", minimum=0
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -55,6 +58,18 @@ class LossConfig:
     def warmup(self, step: int | None) -> float:
         """The share of the warm-up that has passed at `step`; None stands for a fully trained model."""
         return 2.0 if step is None or self.warm_step == 0 else min(2.0, step / self.warm_step)
+
+    def trains_ctc_alone(self, step: int | None) -> bool:
+        return step is not None and 0 < step <= self.ctc_first_steps and self.ctc_loss_scale > 0
+
+    def follows_ctc(self, step: int | None) -> bool:
+        """Whether the simple loss is only the CTC head, untrained, so that the band follows CTC's alignment.
+
+        Before the encoder tells tokens apart, the simple loss does best to wait in the first state and emit all tokens
+        in the last frames. Its decoder side then forbids blanks between tokens, and no other alignment is found again.
+        """
+        last = _CTC_GUIDES_UNTIL * self.ctc_first_steps
+        return step is not None and self.ctc_first_steps < step <= last and self.ctc_loss_scale > 0
 
     def pruned_loss_scale(self, step: int | None) -> float:
         """The band is meaningless until the simple loss has learnt an alignment, so its loss enters gradually."""
@@ -147,10 +162,8 @@ class Objective:
             batch = replace(examples.batch, features=to_device(examples.batch.features, self.device))
             views = two_views(batch, config.view_masks, config.time_mask_ratio, step)
             examples = Examples(views, examples.tokens * 2)
-        ctc_first = step is not None and step <= config.ctc_first_steps and config.ctc_loss_scale > 0
-        with_heads = (
-            self._with_ctc_alone if ctc_first or not self.model.config.use_transducer else self._with_transducer
-        )
+        ctc_alone = config.trains_ctc_alone(step) or not self.model.config.use_transducer
+        with_heads = self._with_ctc_alone if ctc_alone else self._with_transducer
         terms, ctc_logits, lattice = with_heads(examples, step)
         if not config.use_cr_ctc or ctc_logits is None:
             return UtteranceLosses(torch.stack(terms), lattice)
@@ -208,9 +221,12 @@ class Objective:
         with self._autocast(), self._scaled_groups.in_use(AUTOCAST_TYPES.get(self.precision)):
             encoder_out, _ = model.encoder(to_device(batch.features, self.device), batch.lengths)
             decoder_out = model.decoder(decoder_input)
+            simple_am, simple_lm = model.simple_am_proj(encoder_out), model.simple_lm_proj(decoder_out)
+            if self.config.follows_ctc(step):
+                simple_am, simple_lm = simple_am.detach(), torch.zeros_like(simple_lm)
             return ModelOutputs(
-                model.simple_am_proj(encoder_out),
-                model.simple_lm_proj(decoder_out),
+                simple_am,
+                simple_lm,
                 model.joiner.encoder_proj(encoder_out),
                 model.joiner.decoder_proj(decoder_out),
                 model.ctc_output(encoder_out) if model.ctc_output and self.config.ctc_loss_scale else None,

@@ -53,6 +53,14 @@ def test_the_transducer_waits_for_ctc_and_its_entry_is_no_incident(tones, tmp_pa
     assert (third["simple_am_proj.weight"] - second[ctc]).norm() < 0.05 * second[ctc].norm()
 
 
+def test_the_simple_loss_is_trained_only_after_the_band_has_followed_ctc(tones, tmp_path):
+    flags = "--ctc-first-steps", "1", "--max-steps", "5", "--save-every-n", "1", "--keep-last-k", "5"
+    assert main(["train", *folders(tones, tmp_path), *RUN.split(), *flags]) == 0
+    first, guided, free = (read_checkpoint(tmp_path / f"checkpoint-{step}.pt")["model"] for step in (1, 4, 5))
+    name = "simple_lm_proj.weight"
+    assert torch.equal(first[name], guided[name]) and not torch.equal(guided[name], free[name])
+
+
 def test_a_killed_run_resumes_to_the_same_weights(tones, tmp_path, unbroken):
     flags = *folders(tones, tmp_path), *RUN.split()
     finish(start_process("-m", "tests.training.faulty_train", "sigkill", 5, 0, *flags), status=-signal.SIGKILL)
