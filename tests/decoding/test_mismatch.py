@@ -17,6 +17,7 @@ from icefall_stable.model.transducer import Transducer
 from tests.data.corpus import tone_audio, word_tokenizer, write_audio
 from tests.decoding.helpers import some_text
 from tests.model.toy_family import ToyConfig
+from tests.training.runs import run
 
 SPOKEN = "ONE TWO THREE FOUR"
 DAMAGED = {
@@ -64,6 +65,30 @@ def test_utterances_that_were_trained_on_have_a_lower_limit():
     fits = [Fit(name, 1.5, "", "") for name in ("learnt", "new")]
     assert [fit.id for fit in mismatch._over_limit(fits, {"learnt"}, None)] == ["learnt"]
     assert [threshold([misfit] * 20, learnt=True) for misfit in (0.001, 0.05, 0.5)] == pytest.approx([0.2, 0.4, 0.85])
+
+
+@pytest.mark.parametrize(
+    ("epochs", "span"), [(range(1, 10), (4, 2)), (range(1, 25), (12, 6)), ([1, 2, 3], None), ([7, 8, 9], None)]
+)
+def test_the_early_weights_are_those_of_the_second_quarter(tmp_path, epochs, span):
+    for epoch in epochs:
+        (tmp_path / f"epoch-{epoch}.pt").touch()
+    choice = mismatch.early_span(tmp_path)
+    assert (choice and (choice.epoch, choice.avg)) == span
+
+
+def test_a_folder_judges_its_training_data_by_early_weights_and_the_rest_by_the_last(tone_recordings, tmp_path):
+    run(tone_recordings, tmp_path, num_epochs=4)
+
+    def details(checkpoint):
+        problems = find_mismatches(tone_recordings, SourceConfig(), MismatchConfig(checkpoint, max_misfit=0))
+        return {problem.id: problem.detail.split(";")[0] for problem in problems}
+
+    whole = details(tmp_path)
+    (tmp_path / "epoch-1.pt").rename(tmp_path / "first")
+    final = details(tmp_path)
+    same = [whole[str(number)] == final[str(number)] for number in range(40)]
+    assert sum(same[:32]) < 8 and all(same[32:])  # a few misfits agree by rounding
 
 
 @pytest.mark.parametrize("rnnt_type", ["regular", "modified"])

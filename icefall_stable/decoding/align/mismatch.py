@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icefall_stable.checkpoint.trained import DEVICE_HELP, TrainedModel
+from icefall_stable.checkpoint.averaging import CheckpointChoice, epoch_checkpoints
+from icefall_stable.checkpoint.trained import DEVICE_HELP, TrainedModel, load_trained
 from icefall_stable.console import track
 from icefall_stable.constants import BLANK
 from icefall_stable.data.records import Problem
@@ -84,13 +85,37 @@ def find_mismatches(
             keys[found.utterance.id] = unprepared_keys(found.utterance, found.seconds, found.features)
 
     batches = source_batches(source, source_config, None, trained.model.encoder.front_end, _POOL_SECONDS, note)
-    results = list(track(measure_fits(batches, trained), "Comparing transcripts"))
+    results = list(track(_measure_by_history(batches, trained, keys, config.checkpoint), "Comparing transcripts"))
     fits = [fit for fit in results if isinstance(fit, Fit)]
     others = [problem for problem in results if isinstance(problem, Problem)]
     if others and not fits:
         raise UserError(f"{config.checkpoint} can judge nothing in {source}. In {others[0].id}, {others[0].detail}.")
     bad = sorted(_over_limit(fits, _trained_on(keys, trained), config.max_misfit), key=lambda fit: -fit.misfit)
     return [Problem(fit.id, MISMATCH, str(fit), unusable=False) for fit in bad] + others
+
+
+def early_span(exp_dir: Path) -> CheckpointChoice | None:
+    """The run's second quarter, where it has enough epochs. Wrong labels are learnt later, and unsteadily at first."""
+    epochs = list(epoch_checkpoints(exp_dir))
+    middle = max(epochs, default=0) // 2
+    starts = [epoch for epoch in epochs if middle // 2 <= epoch < middle]
+    return CheckpointChoice(exp_dir, middle, avg=middle - starts[0]) if starts and middle in epochs else None
+
+
+def _measure_by_history(
+    batches: Iterable["Batch"], trained: TrainedModel, keys: dict[str, tuple[int, int]], checkpoint: Path
+) -> Iterator[Fit | Problem]:
+    """Early weights judge what the run was trained on, and its final model the rest. `keys` grows with the batches."""
+    span, early = early_span(checkpoint) if checkpoint.is_dir() else None, None
+    for batch in batches:
+        learnt = _trained_on({name: keys[name] for name in batch.cut_ids if name in keys}, trained) if span else set()
+        if span and learnt:
+            if early is None:
+                early = load_trained(span, device=str(next(trained.model.parameters()).device))
+                logger.info("What the model was trained on is judged by its weights of %s.", early.name)
+            yield from measure_fits([batch.select(np.flatnonzero(np.isin(batch.cut_ids, list(learnt))))], early)
+        others = batch.select(index for index, name in enumerate(batch.cut_ids) if name not in learnt)
+        yield from measure_fits([replace(others, rejected=batch.rejected)], trained)
 
 
 def _trained_on(keys: dict[str, tuple[int, int]], trained: TrainedModel) -> set[str]:
