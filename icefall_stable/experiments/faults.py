@@ -149,8 +149,8 @@ def _spoil_batch(batch: Batch, name: str, row: int, output_frames: Callable[[Any
 def _spoil_weights(trainer: Trainer, name: str) -> None:
     """Negated weights are of a normal size, so only the losses can give them away."""
     if name == "weights-negated":
-        trainer.model.simple_am_proj.weight.neg_()
-        trainer.model.joiner.output_linear.weight.neg_()
+        for head in (trainer.model.simple_am_proj, trainer.model.joiner.output_linear):
+            [weight for weight in head.parameters() if weight.ndim > 1][-1].neg_()
     else:
         trained = [weight for weight in trainer.model.parameters() if weight.requires_grad and weight.ndim > 1]
         next(weight for weight in trained if weight.square().mean() > 1e-4).mul_(1e4)
