@@ -4,8 +4,11 @@ import math
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -28,6 +31,8 @@ AUDIO_SUFFIXES = (
 Channel = int | Sequence[int] | None  # one channel, the mean of several, or the mean of all
 
 _BLOCK_SAMPLES = 1 << 19
+_MP3_LEAD_SAMPLES = 32 * 1152
+_REDIRECTING = threading.Lock()
 
 
 class AudioError(UserError):
@@ -41,11 +46,26 @@ class _ForwardReader(soundfile.SoundFile):
         return False
 
     def skip_to(self, frame: int) -> None:
+        if self.format == "MP3" and super().seekable():
+            # A frame may keep its bits in earlier ones. The decoder garbles the first few, and prints errors for them.
+            with _without_standard_error() if sys.__stderr__ else nullcontext():
+                self.read(frame - self.seek(max(0, frame - _MP3_LEAD_SAMPLES)), dtype="float32")
+            return
         if super().seekable():
             self.seek(frame)
             return
         while frame > 0 and (skipped := len(self.read(min(frame, _BLOCK_SAMPLES), dtype="int16"))):  # as in GSM
             frame -= skipped
+
+
+@contextmanager
+def _without_standard_error() -> Iterator[None]:
+    with _REDIRECTING, os.fdopen(os.dup(2), "wb") as kept, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 2)
 
 
 class _FfmpegReader:

@@ -53,6 +53,16 @@ def test_mp3_is_decoded_without_seams_and_the_decoded_length_counts(tmp_path):
     assert soundfile.info(path).frames - 8000 < len(read_audio(path)) < soundfile.info(path).frames
 
 
+@pytest.mark.skipif("MP3" not in soundfile.available_formats(), reason="this libsndfile has no MP3")
+def test_parts_of_an_mp3_are_exact_and_print_nothing(tmp_path, capfd):
+    loudness = np.resize(np.repeat([0.2, 1e-4], 5000), 20 * 16000)  # so that frames borrow bits from earlier ones
+    soundfile.write(path := tmp_path / "a.mp3", np.random.default_rng(0).normal(0, loudness), 16000)
+    whole = read_audio(path)
+    for first in range(1, 300_000, 7001):
+        np.testing.assert_allclose(read_audio(path, first / 16000, 0.5), whole[first : first + 8000], atol=1e-5)
+    assert capfd.readouterr().err == ""
+
+
 @pytest.mark.parametrize(("riff_size", "data_size"), [(None, 999_999), (0xFFFFFFFF, 0xFFFFFFFF)])
 def test_a_wrong_length_in_a_wav_header_is_not_a_truncation(tmp_path, riff_size, data_size):
     contents = bytearray(write_audio(tmp_path / "a.wav").read_bytes())
