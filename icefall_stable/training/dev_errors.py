@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 BEST_FILE = "best-valid-wer.pt"
 # Until a model is better than this it may still be looking for its alignments, and has not stopped improving.
 _LEARNING_BELOW = 90.0
+_CLEARLY_WORSE = 1.25  # times the best rate, and at least a point above it
 
 
 class DevErrors:
@@ -31,6 +32,7 @@ class DevErrors:
     def __init__(self, step: TrainingStep, data: PreparedData, tokenizer: Tokenizer) -> None:
         self.step, self.sets, self.tokenizer = step, data.sets("dev"), tokenizer
         self.best_rate, self.best_epoch = math.inf, 0
+        self.last_rate = math.inf  # of the newest epoch that this process finished
         self._digests = sorted(split_fingerprint(*one).digest for one in self.sets.values())
 
     def measure(self, is_stopping: Callable[[], object], by_ctc: bool = False) -> dict[str, Score]:
@@ -51,6 +53,7 @@ class DevErrors:
     def note(self, epoch: int, scores: Mapping[str, Score]) -> list[str]:
         """The further names for this epoch's checkpoint. It is the best if the mean over the sets is."""
         rate = sum(score.headline[1] for score in scores.values()) / len(scores) if scores else math.inf
+        self.last_rate = rate
         if rate >= self.best_rate:
             return []
         self.best_rate, self.best_epoch = rate, epoch
@@ -64,6 +67,15 @@ class DevErrors:
             f"the dev error rate has not improved on epoch {self.best_epoch}'s {self.best_rate:.2f}% in {patience} "
             f"epoch(s). {BEST_FILE} is that epoch; raise --early-stop-patience to train on"
         )
+
+    def warn_if_overtrained(self) -> None:
+        """`decode` and `export` use the last epochs unless they are told otherwise."""
+        if max(_CLEARLY_WORSE * self.best_rate, self.best_rate + 1) < self.last_rate < math.inf:
+            logger.warning(
+                "The dev error rate ended at %.2f%%, and was %.2f%% after epoch %d. Compare `decode --splits dev` with "
+                "and without --checkpoint %s.",
+                *(self.last_rate, self.best_rate, self.best_epoch, self.step.config.exp_dir / BEST_FILE),
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_valid_wer": self.best_rate, "best_valid_wer_epoch": self.best_epoch, "dev_sets": self._digests}

@@ -92,6 +92,7 @@ class Trainer:
                     self.saver.save_alone()
                 raise
             self._stop_on(self.ranks.gather(self.stop_signal.number))
+        self.dev_errors.warn_if_overtrained()
         logger.info("Done after %d steps. The checkpoints are in %s.", self.position.step, self.config.exp_dir)
 
     def diagnostics(self) -> str:

@@ -40,5 +40,7 @@ def test_a_run_stops_when_the_rate_no_longer_improves_and_remembers_that(tones, 
         assert max(path.name for path in tmp_path.glob("epoch-*")) == "epoch-6.pt"
     assert "epoch 4's 50.00%" in next(one.detail for one in incidents if one.kind == "no-improvement")
     assert read_checkpoint(tmp_path / "best-valid-wer.pt")["cur_epoch"] == 4
+    assert "error rate ended at" not in log_text(tmp_path)
     run(tones, tmp_path, num_epochs=8, early_stop_patience=3)
+    assert "error rate ended at 90.00%, and was 40.00% after epoch 7" in log_text(tmp_path)
     assert read_checkpoint(tmp_path / "best-valid-wer.pt")["cur_epoch"] == 7

@@ -11,8 +11,9 @@ from icefall_stable.model.pretrained.source import Source
 from icefall_stable.options import Flags
 
 _HOUR = 3600.0
-# What a run on a small corpus hears in all, with a new decoder and with a kept one.
-_SMALL_RUN_SECONDS = {False: 15 * _HOUR, True: 5 * _HOUR}
+# What a run on a small corpus hears in all, with a new decoder and with a kept one, which soon forgets the words
+# that the corpus lacks.
+_SMALL_RUN_SECONDS = {False: 15 * _HOUR, True: 2 * _HOUR}
 _EPOCHS = {"medium": 12, "large": 8}
 # Layers × width² × seconds that a CPU encodes in about ten minutes: whisper-base on six hours.
 _CHEAP_PASS = 6 * 512**2 * 6 * _HOUR
@@ -38,7 +39,8 @@ def default_flags(corpus: Corpus, chosen: Mapping[str, Any]) -> Flags:
 def _schedule(corpus: Corpus, epoch_seconds: float, keep_decoder: bool, epochs: int | None) -> Flags:
     flags: Flags = {"rnnt_type": "modified", "ctc_loss_scale": 0.5, "lr_fade": 0.7, "clean_steps": 0}
     if corpus.size == "small":
-        epochs = epochs or min(40, max(3, round(_SMALL_RUN_SECONDS[keep_decoder] / max(epoch_seconds, 1))))
+        fitting = round(_SMALL_RUN_SECONDS[keep_decoder] / max(epoch_seconds, 1))
+        epochs = epochs or min(40, max(1 if keep_decoder else 3, fitting))
     else:
         epochs, flags["warm_step"] = epochs or _EPOCHS[corpus.size], 500
     flags |= {"num_epochs": epochs, "suggested_avg": max(1, round(epochs / 5))}
