@@ -84,7 +84,7 @@ def onnx_texts(files: Mapping[str, str], clips: Clips, trained: TrainedModel, st
 
 def main() -> None:
     parser = Parser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a transducer")
+    parser.add_argument("checkpoint", type=Path, help="the file of a transducer")
     parser.add_argument("cuts", type=Path, help="a manifest with recordings, such as data/fbank/an4_cuts_test.jsonl.gz")
     parser.add_argument("--silence", type=float, default=1.0, help="seconds after a stream; sherpa-onnx needs a chunk")
     flags = parser.parse_args()

@@ -17,12 +17,12 @@ as_published() { # name, data folder, model
 
 trained an4-whisper "$an4" --pretrained $whisper
 as_published an4-whisper "$an4" $whisper
-trained german-kept "$german" --pretrained $parakeet
+german_recipe=(--t-less-than-s keep --max-utterance-duration 30)
+trained german-kept "$german" --pretrained $parakeet "${german_recipe[@]}"
 as_published german-parakeet "$german" $parakeet
-trained german-new "$german" --pretrained $parakeet --keep-decoder false
+trained german-longer "$german" --pretrained $parakeet "${german_recipe[@]}" --num-epochs 3
 trained an4-kept "$an4" --pretrained $parakeet
 trained an4-new "$an4" --pretrained $parakeet --keep-decoder false
 as_published an4-parakeet "$an4" $parakeet
 trained an4-wav2vec2 "$an4" --pretrained $wav2vec2
 as_published an4-wav2vec2 "$an4" $wav2vec2
-as_published german-whisper "$german" $whisper
