@@ -5,6 +5,8 @@ states, of which the first here holds the context. The joiner also scores durati
 always the best, which makes sherpa-onnx emit at most one token in a frame, as our greedy search does.
 """
 
+from abc import ABC, abstractmethod
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,16 +16,16 @@ from icefall_stable.export.graph import Graph, Tensors
 from icefall_stable.model.transducer import Transducer
 
 
-class Rearranged(nn.Module):
+class Rearranged(nn.Module, ABC):
     """One part of the usual layout, with NeMo's inputs and outputs."""
 
     def __init__(self, usual: nn.Module, vocab_size: int) -> None:
         super().__init__()
         self.usual, self.vocab_size = usual, vocab_size
 
+    @abstractmethod
     def inputs_like(self, usual: Tensors) -> Tensors:
         """Inputs that mean the same as those of the usual layout."""
-        raise NotImplementedError
 
 
 class _Encoder(Rearranged):
