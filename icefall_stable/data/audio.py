@@ -4,11 +4,9 @@ import math
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -18,6 +16,7 @@ import soundfile
 import soxr
 
 from icefall_stable.constants import SAMPLE_RATE
+from icefall_stable.data.audio_ends import is_joined, outlasts_estimate, quiet_decoder
 from icefall_stable.errors import UserError
 
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1000, 768000
@@ -32,7 +31,6 @@ Channel = int | Sequence[int] | None  # one channel, the mean of several, or the
 
 _BLOCK_SAMPLES = 1 << 19
 _MP3_LEAD_SAMPLES = 32 * 1152
-_REDIRECTING = threading.Lock()
 
 
 class AudioError(UserError):
@@ -47,8 +45,7 @@ class _ForwardReader(soundfile.SoundFile):
 
     def skip_to(self, frame: int) -> None:
         if self.format == "MP3" and super().seekable():
-            # A frame may keep its bits in earlier ones. The decoder garbles the first few, and prints errors for them.
-            with _without_standard_error() if sys.__stderr__ else nullcontext():
+            with quiet_decoder():  # the first few frames after a seek are garbled
                 self.read(frame - self.seek(max(0, frame - _MP3_LEAD_SAMPLES)), dtype="float32")
             return
         if super().seekable():
@@ -58,18 +55,8 @@ class _ForwardReader(soundfile.SoundFile):
             frame -= skipped
 
 
-@contextmanager
-def _without_standard_error() -> Iterator[None]:
-    with _REDIRECTING, os.fdopen(os.dup(2), "wb") as kept, Path(os.devnull).open("wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(kept.fileno(), 2)
-
-
 class _FfmpegReader:
-    """The same for formats that soundfile lacks. Their length is not known until they have been read."""
+    """The same for files that soundfile cannot read. Their length is not known until they have been read."""
 
     frames = math.inf
 
@@ -114,8 +101,9 @@ class _FfmpegReader:
             raise RuntimeError(reason)
 
     def close(self, *_: object) -> None:
-        with self._process, self._log:
+        with self._process:
             self._process.kill()
+        self._log.close()
 
     def __enter__(self) -> "_FfmpegReader":
         return self
@@ -150,14 +138,26 @@ def open_audio(path: str | Path) -> soundfile.SoundFile:
             raise AudioError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
         if path.stat().st_size == 0:
             raise AudioError(f"{path} is empty (0 bytes). Copy or record it again.")
-        # An absolute path, because libsndfile reads standard input for "-".
-        by_ffmpeg = path.suffix.lower() in FFMPEG_SUFFIXES
-        file: Any = _FfmpegReader(path) if by_ffmpeg else _ForwardReader(os.fsencode(path.absolute()))
+        file: Any = _reader_of(path)
     except (RuntimeError, OSError, TypeError, ValueError) as error:
         raise AudioError(f"{path} cannot be read as audio ({_reason(error)}). Convert it to WAV or FLAC.") from error
     if not MIN_SAMPLE_RATE <= file.samplerate <= MAX_SAMPLE_RATE:
         file.close()
         raise AudioError(f"{path} claims a sample rate of {file.samplerate} Hz. Convert it to 16 kHz WAV or FLAC.")
+    return file
+
+
+def _reader_of(path: Path) -> _ForwardReader | _FfmpegReader:
+    if path.suffix.lower() in FFMPEG_SUFFIXES:
+        return _FfmpegReader(path)
+    with ExitStack() as closing:
+        # An absolute path, because libsndfile reads standard input for "-".
+        file = closing.enter_context(_ForwardReader(os.fsencode(path.absolute())))
+        if is_joined(path, file):
+            raise AudioError(f"{path} is several files joined end to end. Make it one, with `ffmpeg -i FILE new.flac`.")
+        if file.format == "MP3" and outlasts_estimate(path, file):
+            return _FfmpegReader(path)
+        closing.pop_all()
     return file
 
 

@@ -103,11 +103,26 @@ def load_audio(cut: Cut, manifest_dir: Path) -> np.ndarray:
     if not is_plain(cut):
         return mix_audio(cut, lambda path: locate(path, manifest_dir))
     path, channel = audio_source(cut, manifest_dir)
+    if has_changed_audio(cut, path):
+        raise ValueError(f"{path} is not the file that was prepared; put that back, or run the preparation again")
     factor = speed_factor(cut)
     samples = change_speed(read_audio(path, cut["start"] * factor, cut["duration"] * factor, channel), factor)
     if (seconds := len(samples) / SAMPLE_RATE) < cut["duration"] - _AUDIO_FRAME_TOLERANCE * FRAME_SHIFT:
         raise ValueError(f"{path} has only {seconds:.2f} s of its {cut['duration']:.2f} s; has the file changed?")
     return samples
+
+
+def audio_stamp(source: str, path: Path) -> str:
+    """The size of the file that a manifest calls `source`, tied to that name as a checksum is to its key."""
+    return f"{zlib.crc32(os.fsencode(source)):08x}:{path.stat().st_size}"
+
+
+def has_changed_audio(cut: Cut, path: Path) -> bool:
+    """A stamp for another name is left over from a recording that the user has since replaced in the manifest."""
+    if not ((stamp := (cut.get("custom") or {}).get("audio_stamp")) and cut.get("recording") and path.is_file()):
+        return False
+    present = audio_stamp(cut["recording"]["sources"][0]["source"], path)
+    return stamp != present and stamp.partition(":")[0] == present.partition(":")[0]
 
 
 def audio_source(cut: Cut, manifest_dir: Path) -> tuple[Path, Channel]:

@@ -17,6 +17,8 @@ from icefall_stable.errors import UserError
 
 _ID_FIRST = re.compile(rb'\{"id": "([^"\\]*)"')  # as lhotse writes a cut; matching is much faster than parsing
 _FIRST_CELL = re.compile(r'"([^"]+)"|.*?(?=[\t,;|]| #|$)')
+# These records never become cuts, so a cut that has the id of one is another, sound utterance.
+_NEVER_PREPARED = ("duplicate-id", "no-text", "bad-record")
 
 
 def read_exclusions(path: Path) -> set[str]:
@@ -28,6 +30,7 @@ def read_exclusions(path: Path) -> set[str]:
         return set(map(_composed, lines))
     try:
         problems = [one for _, report in read_objects(path) for one in report["problems"]]  # type: ignore[index]
+        problems = [one for one in problems if one["kind"] not in _NEVER_PREPARED]
         return {_composed(one["id"]) for one in problems if one["unusable"] or one["kind"] == "transcript_mismatch"}
     except (KeyError, TypeError) as error:
         raise UserError(

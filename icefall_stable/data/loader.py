@@ -183,8 +183,8 @@ def _require_audio(data: PreparedData) -> None:
         except Exception as error:
             failure = describe_failure(error)
     raise UserError(
-        f"This model or its augmentation reads the audio, and that of {data.data_dir} is not there ({failure}). "
-        "Put the recordings back, or prepare them again from where they are now."
+        f"This model or its augmentation reads the audio, and that of {data.data_dir} is missing or changed "
+        f"({failure}). Put the recordings back, or prepare them again from where they are now."
     )
 
 

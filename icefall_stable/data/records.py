@@ -67,6 +67,7 @@ class Corpus:
     read: Callable[[], Iterable[Record]]
     fetch: Callable[[], object] = lambda: None
     has_few_sentences: bool = False  # such as commands, which every split rightly repeats
+    source: str = ""  # the path that the user named, if any
 
 
 def split_role(split: str) -> str | None:

@@ -19,6 +19,8 @@ from icefall_stable.data.preparation.truncation import is_cut_short
 from icefall_stable.features.fbank import compute_fbank
 from tests.data.corpus import write_audio
 
+needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+
 
 def sine(rate, seconds=1.0, hertz=440):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(rate * seconds)) / rate)).astype(np.float32)
@@ -76,8 +78,14 @@ def test_a_wrong_length_in_a_wav_header_is_not_a_truncation(tmp_path, riff_size,
 
 @pytest.mark.parametrize(
     ("suffix", "tag"),
-    [("wav", b""), ("ogg", b""), ("mp3", b""), ("mp3", b"ID3\3\0\0\0\0\1\0" + bytes(128))],
-    ids=["wav", "ogg", "mp3", "tagged-mp3"],
+    [
+        ("wav", b""),
+        ("ogg", b""),
+        ("mp3", b""),
+        ("mp3", b"ID3\3\0\0\0\0\1\0" + bytes(128)),
+        *((one, b"") for one in ("aiff", "au", "nist", "rf64", "w64")),
+    ],
+    ids=["wav", "ogg", "mp3", "tagged-mp3", "aiff", "au", "nist", "rf64", "w64"],
 )
 def test_a_file_that_lost_its_end_is_told_from_a_whole_one(tmp_path, suffix, tag):
     if suffix.upper() not in soundfile.available_formats():
@@ -107,7 +115,7 @@ def test_some_of_the_channels(tmp_path):
     assert [read_audio(tmp_path / "a.wav", channel=one)[0] for one in (1, [1, 2], None)] == [0.25, 0.5, 0.375]
 
 
-@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+@needs_ffmpeg
 @pytest.mark.parametrize("start", [0, 0.5, 2.25])
 def test_m4a_with_a_start_and_a_channel(tmp_path, start):
     sweep = np.sin(2 * np.pi * 100 * (np.arange(4 * 44100) / 44100) ** 2) / 2
@@ -137,3 +145,53 @@ def test_silence_of_any_length_has_finite_features(samples, frames):
     features = compute_fbank(np.zeros(samples, np.float32))
     assert features.shape == (frames, 80)
     np.testing.assert_allclose(features, -15.942, atol=1e-3)
+
+
+def encode(path, *flags):
+    """Six seconds whose first is the hardest to compress."""
+    noise = np.random.default_rng(0).normal(0, 0.2, 16000)
+    soundfile.write(source := path.with_name("source.wav"), np.concatenate([noise, sine(16000, 5)]), 16000)
+    subprocess.run(["ffmpeg", "-y", "-loglevel", "error", "-i", source, *flags, path], check=True)
+    return path
+
+
+@needs_ffmpeg
+def test_an_mp3_with_a_varying_rate_and_no_length_is_read_to_its_end(tmp_path):
+    path = encode(tmp_path / "a.mp3", "-q:a", "4", "-write_xing", "0")
+    assert soundfile.info(path).duration < 5
+    whole = read_audio(path)
+    assert len(whole) / 16000 == pytest.approx(6, abs=0.15)
+    np.testing.assert_allclose(read_audio(path, 5, 0.5), whole[80000:88000], atol=1e-4)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("flags", [("-b:a", "64k", "-write_xing", "0"), ("-q:a", "4")])
+@pytest.mark.parametrize("tag", [b"", b"TAG" + bytes(125), b"APETAGEX" + b"cover" * 9000], ids=["none", "id3", "ape"])
+def test_other_mp3_files_need_no_ffmpeg(tmp_path, monkeypatch, flags, tag):
+    path = encode(tmp_path / "a.mp3", *flags)
+    path.write_bytes(path.read_bytes() + tag)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert len(read_audio(path, duration=5.9)) == 94400
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("suffix", ["mp3", "ogg", "opus"])
+def test_joined_files_are_refused_with_a_remedy_that_works(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    path.write_bytes(encode(path).read_bytes() + encode(path).read_bytes())
+    with pytest.raises(AudioError, match="joined end to end"):
+        read_audio(path)
+    subprocess.run(["ffmpeg", "-loglevel", "quiet", "-i", path, tmp_path / "new.flac"], check=True)
+    assert len(read_audio(tmp_path / "new.flac")) / 16000 == pytest.approx(12, abs=0.2)
+
+
+@needs_ffmpeg
+def test_files_for_ffmpeg_that_lost_their_ends(tmp_path):
+    m4a, webm = encode(tmp_path / "a.m4a", "-movflags", "faststart"), encode(tmp_path / "a.webm")
+    assert not is_cut_short(webm, 6, tolerance=0.25)
+    assert not is_cut_short(encode(tmp_path / "live.webm", "-live", "1"), 6, tolerance=0.25)
+    for path in (m4a, webm):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert is_cut_short(webm, len(read_audio(webm)) / 16000, tolerance=0.25)
+    with pytest.raises(AudioError, match="damaged or cut short"):
+        read_audio(m4a)

@@ -202,7 +202,7 @@ def test_folders_of_audio_and_text(tmp_path):
     records = read(root)
     found = [(one.id, one.text, one.speaker, one.split) for one in records if isinstance(one, Utterance)]
     assert found == [("b", "„groß“ für", None, "test"), ("a", "Größe eins", "anna", "train")]
-    assert problems(records) == {"c": "no-text", "d": "unreadable"}
+    assert problems(records) == {"c": "no-text", "Test/d": "unreadable"}
 
 
 def test_lhotse_cuts(tmp_path):
@@ -336,3 +336,104 @@ def test_rows_are_filtered_by_score_and_a_models_labels_stay_out_of_test(tmp_pat
     assert [one.model_labelled for one in records if isinstance(one, Utterance)] == [False, True]
     with pytest.raises(UserError, match="needs a column `confidence`"):
         read(table, min_confidence=0.5)
+
+
+@pytest.mark.parametrize(("header", "lacks"), [("start,length", "no end"), ("from,end", "no start")])
+def test_parts_of_a_file_with_only_one_known_time_are_refused(tmp_path, header, lacks):
+    with pytest.raises(UserError, match=f"line 3 .* {lacks}"):
+        read_file(tmp_path, f"audio,{header},text\na.wav,0,2,one\na.wav,2,3,two\n")
+    assert texts(read_file(tmp_path, f"audio,{header},text\na.wav,1,2,one\nb.wav,2,3,two\n")) == ["one", "two"]
+
+
+def test_several_texts_for_one_whole_file_get_a_warning(tmp_path, caplog):
+    read_file(tmp_path, "id,audio,from,to,text\nx,a.wav,0,2,one\ny,a.wav,2,3,two\n")
+    assert "line 3 and an earlier row give all of" in caplog.text
+
+
+def test_a_bare_comma_does_not_cut_a_text_where_the_last_column_is_empty(tmp_path):
+    records = read_file(tmp_path, "audio,text,notes\na.wav,Yes,\nb.wav,Well, go on,\nc.wav,No,loud\n")
+    assert (texts(records), problems(records)) == (["Yes", "No"], {"b": "bad-record"})
+
+
+def test_an_appended_table_may_order_its_columns_otherwise(tmp_path):
+    records = read_file(tmp_path, "audio,text,speaker\na.wav,one,anna\naudio,speaker,text\nb.wav,ben,two\n")
+    assert [(one.text, one.speaker) for one in records] == [("one", "anna"), ("two", "ben")]
+
+
+def test_marks_of_missing_values_and_label_tracks_are_no_ordinary_texts(tmp_path):
+    records = read_file(tmp_path, "audio,text\na.wav,NA\nb.wav,<NA>\nc.wav,\\N\nd.wav,0.000000\t1.500000\tyes\n")
+    assert problems(records) == {"a": "uncertain-text", **dict.fromkeys("bcd", "bad-record")}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text", "saved_as"),
+    [
+        ("cp1251", "да", "utf-8"),
+        ("gb18030", "早上好", "utf-8"),
+        ("gb18030", "一些", "gb18030"),
+        ("cp1251", "да", "cp1251"),
+    ],
+)
+def test_utf8_among_legacy_files_is_read_as_utf8(tmp_path, encoding, text, saved_as):
+    (tmp_path / "table.csv").write_text(f"audio,text\na.wav,{text}\n", encoding=saved_as)
+    assert texts(read(tmp_path / "table.csv", encoding=encoding)) == [text]
+
+
+def splits(records):
+    return {record.id: record.split for record in records if isinstance(record, Utterance)}
+
+
+def write_tables(folder, **tables):
+    write_audio(folder / "a.wav")
+    for name, rows in tables.items():
+        (folder / f"{name}.tsv").write_text("".join(f"{row}\n".replace(" ", "\t") for row in rows))
+    return folder
+
+
+def test_each_split_may_number_its_rows_from_zero(tmp_path):
+    write_tables(tmp_path, train=["id audio text", "0 a.wav x"], test=["id audio text", "0 b.wav y"])
+    assert splits(read(tmp_path / "train.tsv", test_source=tmp_path / "test.tsv")) == {"0": None, "test-0": "test"}
+    assert splits(read(tmp_path)) == {"0": "test", "train-0": "train"}
+
+
+def test_a_list_of_everything_gives_way_to_the_lists_of_dev_and_test(tmp_path):
+    header, *rows = "path sentence", "a.wav x", "b.wav y", "c.wav z"
+    write_tables(tmp_path, validated=[header, *rows], dev=[header, rows[1]], test=[header, rows[2]], empty=[header])
+    parts = {"dev_source": tmp_path / "dev.tsv", "test_source": tmp_path / "test.tsv"}
+    for records in (read(tmp_path), read(tmp_path / "validated.tsv", **parts)):
+        assert (splits(records), problems(records)) == ({"a": None, "b": "dev", "c": "test"}, {})
+    with pytest.raises(UserError, match=r"--test-source .* no utterances"):
+        read(tmp_path / "validated.tsv", test_source=tmp_path / "empty.tsv")
+
+
+def test_a_row_keeps_its_own_split_and_unread_tables_are_named(tmp_path, caplog):
+    write_tables(tmp_path, train=["audio text split", "a.wav x dev", "b.wav y"], train_2=["audio text", "c.wav z"])
+    assert splits(read(tmp_path)) == {"a": "dev", "b": "train"}
+    (tmp_path / "a.txt").write_text("x")
+    read(tmp_path, subset="XL")
+    for notice in ("not read: train_2.tsv", "not read: train.tsv, as the clips have", "--subset has no effect"):
+        assert notice in caplog.text
+
+
+def test_a_pooled_folder_that_looks_like_a_test_set_is_named(tmp_path, caplog):
+    for name in ("de_train/a.wav", "de_test/b.wav", "testset/c.wav", "contest/d.wav"):
+        write_audio(tmp_path / name).with_suffix(".txt").write_text("x")
+    read(tmp_path)
+    assert "The clips in de_test/, testset/ are pooled" in caplog.text
+
+
+def test_espnets_kaldi_folders(tmp_path):
+    for part, names in {"train": "abc", "train_dev": "b", "train_nodev": "a"}.items():
+        (tmp_path / part).mkdir()
+        (tmp_path / part / "wav.scp").write_text("".join(f"{name} {tmp_path}/{name}.wav\n" for name in names))
+        (tmp_path / part / "text").write_text("".join(f"{name} x\n" for name in names))
+    assert splits(read(tmp_path)) == {"a": "train", "b": "dev", "c": "train"}
+    assert splits(read(tmp_path, subset="train_nodev")) == {"a": "train_nodev", "b": "dev"}
+
+
+def test_two_kaldi_sides_of_one_mono_file_are_set_aside(tmp_path):
+    write_audio(tmp_path / "call.wav")
+    files = {"wav.scp": "a call.wav\nb call.wav", "text": "a x\nb y", "reco2file_and_channel": "a call A\nb call B"}
+    for name, contents in files.items():
+        (tmp_path / name).write_text(contents)
+    assert problems(read(tmp_path)) == {"a": "bad-record", "b": "bad-record"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from icefall_stable.data.audio import SAMPLE_RATE, AudioError, open_audio, read_blocks, resample
-from icefall_stable.data.cuts import load_features
+from icefall_stable.data.cuts import has_changed_audio, load_features
 from icefall_stable.data.preparation.truncation import is_cut_short
 from icefall_stable.data.records import USE_ALIGN, Problem, Utterance
 from icefall_stable.features.fbank import FRAME_SHIFT, compute_fbank
@@ -63,6 +63,8 @@ def examine(utterance: Utterance, prefer_stored: bool = False) -> Examination:
     try:
         if utterance.audio is not None:
             found.samples = _read_samples(found, utterance.audio)
+            if prefer_stored and has_changed_audio(utterance.stored_cut or {}, Path(utterance.audio)):
+                found.note("changed-audio", f"{utterance.audio} is not the file that was prepared; prepare again")
         if found.samples is None or (prefer_stored and utterance.stored_cut):
             found.features = _read_stored(utterance)
         else:

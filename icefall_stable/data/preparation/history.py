@@ -1,9 +1,12 @@
 """What a folder held before, so that preparing it again neither swaps its corpus nor tests on what was trained on."""
 
+import filecmp
 import logging
+import math
 import zipfile
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,7 @@ from icefall_stable.files import atomic_path
 logger = logging.getLogger(__name__)
 
 _ROLES = ("train", "dev", "test")
+_EDGE_SECONDS = 0.2  # neighbours may share this much of a pause
 
 
 def earlier_cuts(manifest_dir: Path) -> Iterator[tuple[str, Cut]]:
@@ -56,6 +60,32 @@ class CorpusMatch:
         return [hash((name, "".join(filter(str.isalpha, text.casefold())))), *([hash(audio)] if audio else [])]
 
 
+class EarlierIds:
+    """An utterance that is named after its file keeps its id, and no other file takes it, as --exclude may list it."""
+
+    def __init__(self) -> None:
+        self._files: dict[int, str] = {}
+
+    def noting(self, cuts: Iterable[Cut]) -> Iterator[Cut]:
+        for cut in cuts:
+            if (audio := _audio(cut)) and Path(audio).stem in cut["id"]:
+                self._files[hash(cut["id"])] = audio
+            yield cut
+
+    def choose(self, names: list[str], audio: str | None) -> list[str]:
+        """Those of an utterance's possible ids that it may have."""
+        owners = {name: self._files.get(hash(name)) for name in names}
+        own = [name for name, owner in owners.items() if owner and owner == audio]
+        return own or [name for name, owner in owners.items() if not _is_another_file(owner, audio)]
+
+
+def _is_another_file(earlier: str | None, audio: str | None) -> bool:
+    """Not if the corpus has only been moved or copied."""
+    with suppress(OSError, ValueError):
+        return bool(earlier and audio) and not filecmp.cmp(str(earlier), str(audio), shallow=False)
+    return False
+
+
 class SplitHistory:
     """The role that each utterance has had, also one that has since left the source. It keeps only hashes."""
 
@@ -66,25 +96,31 @@ class SplitHistory:
     @classmethod
     def load(cls, path: Path, manifest_dir: Path) -> "SplitHistory":
         """The saved history or, in a folder that has none, what the manifests show."""
-        history = cls()
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
-                history._keys, history._roles = saved["keys"], saved["roles"]
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        history, is_whole = cls(), False
+        unusable = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile
+        with suppress(*unusable), path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
+            history._keys, history._roles, is_whole = saved["keys"], saved["roles"], "has_seconds" in saved
+        if not is_whole:
             for role, cut in earlier_cuts(manifest_dir):
                 history.add({"id": cut["id"], "digest": "", "cuts": [cut]}, role)
             history._merge()
         return history
 
     def role_of(self, entry: Entry) -> str | None:
-        for key in map(np.uint64, self._keys_of(entry)) if len(self._keys) else ():
-            if (place := self._keys.searchsorted(key)) < len(self._keys) and self._keys[place] == key:
-                return _ROLES[self._roles[place]]
-        return None
+        """Its own or, if its recording has been cut anew, that of its speech. Training comes first."""
+        if not len(self._keys):
+            return None
+        roles = self._roles_of(self._keys_of(entry)) or sorted(self._roles_of(self._keys_of_seconds(entry)))
+        return _ROLES[roles[0]] if roles else None
+
+    def _roles_of(self, keys: list[int]) -> list[int]:
+        wanted = np.array(keys, np.uint64)
+        places = self._keys.searchsorted(wanted).clip(max=len(self._keys) - 1)
+        return self._roles[places[self._keys[places] == wanted]].tolist()
 
     def add(self, entry: Entry, role: str) -> None:
         """It counts once the history is saved."""
-        for number, key in enumerate(self._keys_of(entry)):
+        for number, key in enumerate(self._keys_of(entry) + self._keys_of_seconds(entry)):
             self._new_keys.append(key)
             self._new_roles.append(_ROLES.index(role))
             self._new_is_exact.append(number == 0)
@@ -92,7 +128,7 @@ class SplitHistory:
     def save(self, path: Path) -> None:
         self._merge()
         with atomic_path(path) as partial, partial.open("wb") as file:
-            np.savez(file, keys=self._keys, roles=self._roles)
+            np.savez(file, keys=self._keys, roles=self._roles, has_seconds=True)
 
     def _merge(self) -> None:
         """An utterance itself has its newest role. An id or a sound that has had several stays with training."""
@@ -112,6 +148,14 @@ class SplitHistory:
         place = audio.parts[-2:], f"{cut['start']:.2f} {cut['duration']:.2f}", cut["channel"]
         signs = [(name, place, sound), sound, (name, place), place, (name, audio.stem)]
         return [fingerprint(number, sign) for number, sign in enumerate(signs) if sign]
+
+    @staticmethod
+    def _keys_of_seconds(entry: Entry) -> list[int]:
+        """One for each whole second of the recording that lies well inside the utterance."""
+        cut = entry["cuts"][0]
+        first, last = cut["start"] + _EDGE_SECONDS, cut["start"] + cut["duration"] - _EDGE_SECONDS
+        recording = fingerprint(_audio(cut) or entry["id"], cut["channel"])
+        return [recording ^ second for second in range(math.ceil(first), math.ceil(last))]
 
 
 def _audio(cut: Cut) -> str | None:

@@ -5,6 +5,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from icefall_stable.console import format_table, track
 from icefall_stable.data.cuts import ARCHIVE_PREFIX
 from icefall_stable.data.manifest import read_jsonl, write_jsonl
 from icefall_stable.data.preparation.config import SPEEDS, PrepareConfig, count_workers
-from icefall_stable.data.preparation.history import CorpusMatch, SplitHistory, earlier_cuts
+from icefall_stable.data.preparation.history import CorpusMatch, EarlierIds, SplitHistory, earlier_cuts
 from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.preparation.lock import lock_for_preparing
 from icefall_stable.data.preparation.noise import SHORTEST_OWN_NOISE, read_noise
@@ -58,6 +59,8 @@ def prepare(corpus: Corpus, config: PrepareConfig) -> None:
         ("compare tokens with frames", lambda: report_tokens(config)),
     ]
     with preparation.lock_folder():
+        if config.stage > 1:
+            preparation.warn_if_listed_otherwise()
         for number, (name, run) in enumerate(stages):
             if run and config.stage <= number <= config.stop_stage:
                 logger.info("Stage %d: %s", number, name)
@@ -98,10 +101,13 @@ class _Preparation:
         language, count, punctuated = self.corpus.language, 0, 0
         # A recipe's corpus is known by its name, and may have quite other parts the next time.
         compares = self.corpus.name == "corpus" and not self.config.replace
-        match = CorpusMatch(cut for _, cut in (earlier_cuts(self.manifest_dir) if compares else ()))
-        records = list_utterances(self.corpus.read(), language, self.config.uncertain_text == "drop")
+        earlier_ids = EarlierIds()
+        match = CorpusMatch(earlier_ids.noting(cut for _, cut in (earlier_cuts(self.manifest_dir) if compares else ())))
+        drops_uncertain = self.config.uncertain_text == "drop"
+        records = list_utterances(self.corpus.read(), language, drops_uncertain, earlier_ids.choose)
         with write_jsonl(self.listing) as write:
             write({"language": language})
+            write({"source": self.corpus.source})
             for record in track(records, "Listing utterances"):
                 write(vars(record))
                 count += isinstance(record, Utterance) or record.unusable
@@ -122,6 +128,16 @@ class _Preparation:
             logger.warning("The texts were normalised as --language %s, and now are as %s.", earlier, language)
         if 2 * punctuated > count and language == "none":
             logger.warning("The texts are punctuated, and the model must learn that too. --language removes it.")
+
+    def warn_if_listed_otherwise(self) -> None:
+        """Only stage 1 reads the source and normalises the texts."""
+        listed: dict[str, Any] = {}
+        for fields in islice(read_jsonl(self.listing), 2) if self.listing.is_file() else ():
+            listed |= fields
+        for name, given in (("source", self.corpus.source), ("language", self.corpus.language)):
+            if given not in ("", "none", listed.get(name, given)):
+                notice = "--stage %d keeps the %s that was listed, %s. Leave --stage out to use %s."
+                logger.warning(notice, self.config.stage, name, listed[name], given)
 
     def compute_features(self) -> None:
         total = sum(1 for _ in self._read_listing("audio"))

@@ -20,7 +20,7 @@ import numpy as np
 
 from icefall_stable.console import track
 from icefall_stable.data.audio import SAMPLE_RATE, change_speed
-from icefall_stable.data.cuts import ARCHIVE_PREFIX, Cut, store_features
+from icefall_stable.data.cuts import ARCHIVE_PREFIX, Cut, audio_stamp, store_features
 from icefall_stable.data.manifest import write_jsonl
 from icefall_stable.data.preparation.examine import Examination, examine
 from icefall_stable.data.preparation.listing import fingerprint
@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 Entry = dict[str, Any]
 
 _MEAN_SHARD_SIZE, _MAX_SHARD_SIZE = 128, 256
+_DECODING_VERSION = 2  # of the formats other than WAV and FLAC; version 1 missed the ends of some files
 
 
 def group_into_shards(utterances: Iterable[Utterance]) -> Iterator[list[Utterance]]:
@@ -100,15 +101,28 @@ def describe(found: Examination) -> Entry:
 
 def _make_shard(folder: Path, speeds: tuple[float, ...], utterances: list[Utterance]) -> tuple[str, int, bool]:
     inputs = [(_contents(utterance), _file_state(utterance.audio)) for utterance in utterances]
-    name = f"{ARCHIVE_PREFIX}{fingerprint(FORMAT_VERSION, speeds, inputs):016x}"
-    if _read_intact_shard(folder, name) is not None:
-        return name, len(utterances), True
+    key = fingerprint(FORMAT_VERSION, speeds, inputs)
+    if any(Path(one.audio).suffix.lower() not in (".wav", ".flac") for one in utterances if one.audio):
+        key = fingerprint(key, _DECODING_VERSION)
+    while (record := _read_intact_shard(folder, name := f"{ARCHIVE_PREFIX}{key:016x}")) is not None:
+        if not any(map(_has_become_readable, utterances, record["entries"])):
+            return name, len(utterances), True
+        key = fingerprint(key)  # a manifest may still point into the old archive
     archive_path = folder / f"{name}.lca"
     with atomic_path(archive_path) as partial, partial.open("wb") as archive:
         entries = [_store_utterance(examine(utterance), speeds, archive) for utterance in utterances]
     with write_jsonl(folder / f"{name}.json.gz") as write:
         write({"state": _file_state(archive_path), "crc32": _crc32(archive_path), "entries": entries})
     return name, len(utterances), False
+
+
+def _has_become_readable(utterance: Utterance, entry: Entry) -> bool:
+    """A file need not change for that: ffmpeg may have been installed, or a disk may be back."""
+
+    def is_unreadable(entry: Entry) -> bool:
+        return any(problem["kind"] == "unreadable" for problem in entry["problems"])
+
+    return is_unreadable(entry) and not is_unreadable(describe(examine(utterance)))
 
 
 def _contents(utterance: Utterance) -> tuple[Any, ...]:
@@ -175,7 +189,8 @@ def _cut(found: Examination, speed: float, seconds: float, features: np.ndarray,
         cut["recording"] = _recording(found, cut_id, speed, span["start"] + seconds)
     is_mixed = found.file_channels > 1 and not isinstance(utterance.channel, int)
     mixed = {"mix_channels": utterance.channel or True} if is_mixed else {}
-    return cut | {"custom": {"features_checksum": checksum, **mixed}, "type": "MonoCut"}
+    stamp = {"audio_stamp": audio_stamp(utterance.audio, Path(utterance.audio))} if utterance.audio else {}
+    return cut | {"custom": {"features_checksum": checksum, **mixed, **stamp}, "type": "MonoCut"}
 
 
 def _recording(found: Examination, recording_id: str, speed: float, cut_end: float) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Holding out dev and test data where a corpus has none, and finding what splits have in common."""
 
 import logging
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 MAX_HELD_OUT = 3000  # utterances in a split that is made here; LibriSpeech's have about as many
 
 _GROUPINGS = ("speaker", "text", "id")
+_KALDI_SPEED_COPY = re.compile(r"^sp\d\.\d+-")  # before the speaker and the id
 
 
 class HoldOut:
@@ -86,7 +88,7 @@ def _group(entry: Entry, key: str) -> int:
     value = entry[key] or ""
     if key in ("speaker", "text"):
         value = unicodedata.normalize("NFKC", value).lower().strip(" .")
-    return fingerprint(value)
+    return fingerprint(_KALDI_SPEED_COPY.sub("", value))
 
 
 def _choose_grouping(groups: dict[str, Counter[int]], num_missing: int) -> str:

@@ -1,6 +1,7 @@
 """The usual names of columns and keys, and an utterance from their values. Shared by tables and JSON Lines."""
 
 import functools
+import logging
 import math
 import re
 import unicodedata
@@ -12,6 +13,8 @@ from icefall_stable.data.records import Problem, Record, Utterance, split_role
 from icefall_stable.data.sources.channels import ChannelReader
 from icefall_stable.data.sources.paths import find_audio
 from icefall_stable.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 # Without case, spaces or punctuation. Where a file has several of one line, the earliest here is used.
 NAMES = {
@@ -35,7 +38,7 @@ _UNITS = {"": 1.0, **dict.fromkeys(("s", "sec", "secs", "seconds", "sek", "sekun
 _UNITS |= dict.fromkeys(("ms", "msec", "milliseconds"), 0.001)
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 # What spreadsheets, pandas and NIST's scoring files put where there is no transcript.
-_NOT_TRANSCRIPTS = re.compile(r"#(?:NAME\?|N/A|VALUE!|REF!)|NaN|nan|N/A|(?i:ignore_time_segment_in_scoring)")
+_NOT_TRANSCRIPTS = re.compile(r"#(?:NAME\?|N/A|VALUE!|REF!)|NaN|nan|N/A|<NA>|\\N|(?i:ignore_time_segment_in_scoring)")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")
 _MAX_SECONDS = 1e7
@@ -78,10 +81,13 @@ def column_key(name: str) -> str:
 class RowReader:
     """Makes records from the rows of one file, whose relative audio paths start at `folder`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, has_open_ends: bool = False) -> None:
+        """`has_open_ends` is for a format in which a row without an end surely lasts to the end of its file."""
+        self._folder, self._has_open_ends = folder, has_open_ends
         self._decimal_mark: str | None = None
         self._channels = ChannelReader()
+        self._unbounded_rows: dict[int, int] = {}
+        self._has_warned = False
 
     def survey_channels(self, rows: Iterable[tuple[Mapping[Any, Any], Columns]]) -> None:
         """Look at all rows first, to learn how they number their channels."""
@@ -105,7 +111,7 @@ class RowReader:
                 field: self._seconds(field, values[field], columns[field][1]) for field in _TIMES if field in values
             }
             speaker = _name(values.get("speaker"))
-            return Utterance(
+            utterance = Utterance(
                 name,
                 path := find_audio(self._folder, audio),
                 str(text),
@@ -119,6 +125,24 @@ class RowReader:
             )
         except ValueError as error:
             return Problem(name or Path(audio).stem or place, "bad-record", f"{place}: {error}")
+        if not self._has_open_ends and not ("start" in times and len(times) > 1):
+            self._check_shared_file(utterance, "start" in times, place)
+        return utterance
+
+    def _check_shared_file(self, row: Utterance, has_start: bool, place: str) -> None:
+        """Rows that are parts of one file need both their times, and a column of those may have an unknown name."""
+        contents = hash((row.start, row.duration, row.text))
+        if self._unbounded_rows.setdefault(hash((row.audio, str(row.channel))), contents) == contents:
+            return
+        if row.start or row.duration is not None:
+            raise UserError(
+                f"{place} and an earlier row are parts of {row.audio}, but have no {'end' if has_start else 'start'}, "
+                "so they would overlap. Name the columns of their times start and end, or start and duration."
+            )
+        if not self._has_warned:
+            notice = "%s and an earlier row give all of %s different texts. If they are parts of it, name %s."
+            logger.warning(notice, place, row.audio, "the columns of their times start and end")
+            self._has_warned = True
 
     def _seconds(self, field: str, value: Any, unit: float) -> float | None:
         text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip().casefold()

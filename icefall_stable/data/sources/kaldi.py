@@ -38,7 +38,11 @@ def read_kaldi(
     )
     failures = _replace_commands(recordings, folder, command_output_dir)
     channels, others = _channels(sides), _working_folders(folder)
-    reader = RowReader(choose_audio_folder(folder, list(itertools.islice(recordings.values(), NAMES_TRIED)), others))
+    audio_folder = choose_audio_folder(folder, list(itertools.islice(recordings.values(), NAMES_TRIED)), others)
+    reader = RowReader(audio_folder, has_open_ends=True)
+    # The survey finds a mono file with two sides. It gets no bare numbers, as `channels` counts from 0 already.
+    named = ((recordings[name], f"side {side}") for name, side in channels.items() if name in recordings)
+    reader.survey_channels((dict(enumerate(row)), {"audio": (0, 1.0), "channel": (1, 1.0)}) for row in named)
     without_text = dict.fromkeys(segments or recordings)
     for place, name, text in _entries(folder / "text", encoding):
         without_text.pop(name, None)

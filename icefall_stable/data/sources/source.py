@@ -1,11 +1,8 @@
 """Telling which form a source has."""
 
-import dataclasses
 import functools
 import itertools
 import logging
-import os
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +11,15 @@ from icefall_stable.data.config import DataConfig
 from icefall_stable.data.prepared import MANIFEST_FOLDER, PreparedData, find_manifests
 from icefall_stable.data.records import Corpus, Problem, Record, Utterance, split_role
 from icefall_stable.data.sources.cut_manifest import is_cut, read_cuts
-from icefall_stable.data.sources.folder import folder_split, read_folder, split_and_speaker
+from icefall_stable.data.sources.folder import folder_split, read_folder
 from icefall_stable.data.sources.json_lines import read_json_lines, read_objects
 from icefall_stable.data.sources.kaldi import read_kaldi
+from icefall_stable.data.sources.named_splits import (
+    in_split,
+    noting_pooled_folders,
+    splits_from_folders,
+    without_held_out,
+)
 from icefall_stable.data.sources.paths import walk_audio
 from icefall_stable.data.sources.table import read_table
 from icefall_stable.data.sources.text_files import read_text_lines
@@ -34,6 +37,8 @@ FORMS = (
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _TABLE_DEPTH = 3
+_ESPNET_DEV = "train_dev"
+_OTHER_SPLITS = "; --subset names others"
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,9 @@ class SourceConfig:
     allow_commands: bool = option(False, "run the shell commands in a Kaldi wav.scp")
     cased: bool = option(False, "keep case and punctuation, so that the model learns to write them")
     encoding: str | None = option(None, "of the text files, such as gb18030 or cp1251 (default: detected)")
-    subset: str | None = option(None, "in a folder of cut manifests, the splits to train on, such as XL or a,b")
+    subset: str | None = option(
+        None, "in a folder of cut manifests or Kaldi folders, the splits to train on, such as XL or a,b"
+    )
     min_score: float | None = option(None, "set aside the rows of `align`'s table that score less")
     min_confidence: float | None = option(None, "set aside the rows of `transcribe`'s table with less confidence")
 
@@ -67,11 +74,14 @@ class SourceConfig:
 def read_sources(source: Path, config: SourceConfig, scratch_dir: Path, as_stored: bool = False) -> Iterator[Record]:
     """The records of `source` and of the dev and test sources. `scratch_dir` gets the audio that has to be computed."""
     reader = _SourceReader(config, scratch_dir, as_stored)
-    records = reader.read(source)
+    if config.subset and not _has_subsets(source):
+        logger.warning("--subset has no effect, as %s is not a folder of cut manifests or of Kaldi folders.", source)
+    records = noting_pooled_folders(reader.read(source), source if source.is_dir() else source.parent)
     for field, least in (("score", config.min_score), ("confidence", config.min_confidence)):
         records = records if least is None else _at_least(least, field, records, source)
     parts = (("dev", config.dev_source), ("test", config.test_source))
-    for record in itertools.chain(records, *(_in_split(split, reader.read(path)) for split, path in parts if path)):
+    held_out = [record for split, path in parts if path for record in reader.read_as(split, path)]
+    for record in itertools.chain(without_held_out(records, held_out), held_out):
         if isinstance(record, Utterance) and record.model_labelled and split_role(record.split or "train") != "train":
             detail = f"a model wrote its text, so it cannot be in {record.split}; have it checked, or train on it"
             yield Problem(record.id or record.default_id, "model-labelled", detail)
@@ -82,7 +92,8 @@ def read_sources(source: Path, config: SourceConfig, scratch_dir: Path, as_store
 def own_corpus(source: Path, config: SourceConfig, data_dir: Path) -> Corpus:
     for path in filter(None, (source, config.dev_source, config.test_source)):
         _require_source(path)
-    return Corpus("corpus", config.normalization, lambda: read_sources(source, config, data_dir / "command-output"))
+    read = functools.partial(read_sources, source, config, data_dir / "command-output")
+    return Corpus("corpus", config.normalization, read, source=str(source.resolve()))
 
 
 def open_prepared(folder: Path) -> PreparedData | None:
@@ -109,7 +120,12 @@ class _SourceReader:
             return self._read_folder(path)
         if path.name in ("wav.scp", "text") and (path.parent / "wav.scp").is_file():
             return self._read_kaldi(path.parent, None)
-        return _splits_from_folders(self._read_file(path), path, path.parent)
+        return splits_from_folders(self._read_file(path), path, path.parent)
+
+    def read_as(self, split: str, path: Path) -> list[Record]:
+        if not (records := list(in_split(split, self.read(path)))):
+            raise UserError(f"--{split}-source {path} has no utterances. Check the path, or leave the flag out.")
+        return records
 
     def _read_file(self, path: Path) -> Iterator[Record]:
         encoding = self.config.encoding
@@ -124,72 +140,83 @@ class _SourceReader:
         return read_kaldi(folder, split, self.scratch_dir if self.config.allow_commands else None, self.config.encoding)
 
     def _read_folder(self, folder: Path) -> Iterator[Record]:
-        kaldi_splits = {path.parent: folder_split(path.parent.name) for path in sorted(folder.glob("*/wav.scp"))}
+        kaldi_parts = [path.parent.name for path in sorted(folder.glob("*/wav.scp"))]
         if (folder / "wav.scp").is_file():
-            yield from self._read_kaldi(folder, None)
-        elif any(kaldi_splits.values()):
-            _warn_of_unused([part.name for part, split in kaldi_splits.items() if not split], folder)
-            for part, split in kaldi_splits.items():
-                yield from self._read_kaldi(part, split) if split else ()
-        elif data := open_prepared(folder):
-            subset = self.config.subset
-            train = named_splits(subset, data.splits) if subset else without_copies(data.train_splits)
-            used = list(dict.fromkeys([*train, *without_copies([*data.dev_splits, *data.test_splits])]))
-            _warn_of_unused([split for split in data.splits if split not in used], folder, "; --subset names others")
-            for split in used:
-                name = "train" if split in train and split_role(split) != "train" else split
-                for manifest in data.manifests[split]:
-                    yield from read_cuts(manifest, name, self.as_stored, self.scratch_dir)
-        elif (audio := next(walk_audio(folder), None)) is None:
+            return self._read_kaldi(folder, None)
+        if any(map(folder_split, kaldi_parts)):
+            return self._read_kaldi_parts(folder, kaldi_parts)
+        if data := open_prepared(folder):
+            return self._read_manifests(folder, data)
+        if (audio := next(walk_audio(folder), None)) is None:
             raise UserError(f"{folder} has no audio files. Give {FORMS}.")
-        elif not audio.with_suffix(".txt").exists() and (tables := _find_tables(folder)):
-            logger.info("Reading %s.", ", ".join(str(table) for table in tables[:10]) + ", ..." * (len(tables) > 10))
-            for table in tables:
-                records, split = self._read_file(table), folder_split(table.stem)
-                yield from _in_split(split, records) if split else _splits_from_folders(records, table, folder)
-        else:
-            yield from read_folder(folder, self.config.encoding)
+        tables, others = _find_tables(folder)
+        if tables and not audio.with_suffix(".txt").exists():
+            _warn_of_unused("tables", [path.name for path in others], folder)
+            return self._read_tables(folder, tables)
+        _warn_of_unused("tables", [path.name for path in tables], folder, ", as the clips have .txt files")
+        return read_folder(folder, self.config.encoding)
+
+    def _read_kaldi_parts(self, folder: Path, parts: list[str]) -> Iterator[Record]:
+        splits = {part: "dev" if part == _ESPNET_DEV else folder_split(part) for part in parts}
+        roles = {part: split and split_role(split) for part, split in splits.items()}
+        train = [part for part in parts if roles[part] == "train"]
+        train = named_splits(self.config.subset, parts) if self.config.subset else train
+        held_out = [part for part in parts if roles[part] and roles[part] != "train" and part not in train]
+        _warn_of_unused("splits", [part for part in parts if part not in train + held_out], folder, _OTHER_SPLITS)
+        kept = [one for part in held_out for one in self._read_kaldi(folder / part, splits[part])]
+        yield from kept
+        for part in train:
+            records = self._read_kaldi(folder / part, splits[part] if roles[part] == "train" else "train")
+            yield from without_held_out(records, kept)
+
+    def _read_manifests(self, folder: Path, data: PreparedData) -> Iterator[Record]:
+        subset = self.config.subset
+        train = named_splits(subset, data.splits) if subset else without_copies(data.train_splits)
+        used = list(dict.fromkeys([*train, *without_copies([*data.dev_splits, *data.test_splits])]))
+        _warn_of_unused("splits", [split for split in data.splits if split not in used], folder, _OTHER_SPLITS)
+        for split in used:
+            name = "train" if split in train and split_role(split) != "train" else split
+            for manifest in data.manifests[split]:
+                yield from read_cuts(manifest, name, self.as_stored, self.scratch_dir)
+
+    def _read_tables(self, folder: Path, tables: list[Path]) -> Iterator[Record]:
+        named = [folder_split(table.stem) for table in tables if table.stem != "metadata"]
+        if len(set(named)) < len(named):
+            raise UserError(f"{folder} has several tables for one split: {', '.join(map(str, tables))}. Give just one.")
+        logger.info("Reading %s.", ", ".join(str(table) for table in tables[:10]) + ", ..." * (len(tables) > 10))
+        held_out: list[Record] = []
+        for table in tables:
+            records, split = self._read_file(table), folder_split(table.stem)
+            if split in ("dev", "test"):
+                held_out += (part := list(in_split(split, records, overrule=False)))
+                yield from part
+            elif split:
+                yield from without_held_out(in_split(split, records, overrule=False), held_out)
+            else:
+                yield from without_held_out(splits_from_folders(records, table, folder), held_out)
 
 
-def _warn_of_unused(names: list[str], folder: Path, remedy: str = "") -> None:
+def _warn_of_unused(what: str, names: list[str], folder: Path, remedy: str = "") -> None:
     if names:
-        logger.warning("In %s, these splits are not read: %s%s.", folder, ", ".join(names), remedy)
+        logger.warning("In %s, these %s are not read: %s%s.", folder, what, ", ".join(names[:20]), remedy)
 
 
-def _find_tables(folder: Path) -> list[Path]:
-    """The highest tables of a Hugging Face folder (metadata.csv), or of Common Voice (train.tsv, or validated.tsv)."""
+def _has_subsets(source: Path) -> bool:
+    return source.is_dir() and (any(source.glob("*/wav.scp")) or open_prepared(source) is not None)
+
+
+def _find_tables(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The highest tables of a Hugging Face folder (metadata.csv) or of Common Voice, and the others beside them."""
     for depth in range(_TABLE_DEPTH):
         found = [path for suffix in _TABLE_SUFFIXES for path in sorted(folder.glob(f"{'*/' * depth}[!.]*{suffix}"))]
-        if indexes := {path.parent: path for path in reversed(found) if path.stem == "metadata"}:
-            return sorted(indexes.values())
-        tables = [path for path in found if path.stem.isalpha() and folder_split(path.stem)]
-        tables = tables or [path for path in found if path.name == "validated.tsv"]
-        if len({folder_split(path.stem) for path in tables}) < len(tables):
-            raise UserError(f"{folder} has several tables for one split: {', '.join(map(str, tables))}. Give just one.")
+        tables = sorted({path.parent: path for path in reversed(found) if path.stem == "metadata"}.values())
+        if not tables:
+            tables = [path for path in found if path.stem.isalpha() and folder_split(path.stem)]
+            if "train" not in (folder_split(path.stem) for path in tables):
+                tables += [path for path in found if path.name == "validated.tsv"]
         if tables:
-            return tables
-    return []
-
-
-def _in_split(split: str, records: Iterator[Record]) -> Iterator[Record]:
-    return (dataclasses.replace(one, split=split) if isinstance(one, Utterance) else one for one in records)
-
-
-def _splits_from_folders(records: Iterator[Record], table: Path, root: Path) -> Iterator[Record]:
-    """Beside a metadata file, the audio's folders name the splits. Elsewhere they may be a corpus's old ones."""
-    prefix, unheeded = os.path.join(os.path.abspath(root), ""), Counter[str]()  # noqa: PTH100, PTH118
-    split_of = functools.lru_cache(maxsize=1024)(lambda folders: split_and_speaker(folders.split("/"))[0])
-    for record in records:
-        if isinstance(record, Utterance) and not record.split and record.audio and record.audio.startswith(prefix):
-            split = split_of(record.audio[len(prefix) :].rpartition("/")[0])
-            if table.stem == "metadata":
-                record = dataclasses.replace(record, split=split)
-            elif split:
-                unheeded[split] += 1
-        yield record
-    if {split_role(split) for split in unheeded} > {"train"}:
-        counts = ", ".join(f"{count} in {split}/" for split, count in unheeded.items())
-        logger.warning("%s names no splits, so its clips (%s) are pooled. Add a column `split`.", table, counts)
+            return tables, [path for path in found if path not in tables]
+    return [], []
 
 
 def _at_least(least: float, field: str, records: Iterator[Record], source: Path) -> Iterator[Record]:

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import itertools
 import logging
+import math
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,12 +41,16 @@ def read_table(path: Path, audio_folder: Path | None = None, encoding: str | Non
     reader = RowReader(audio_folder or choose_audio_folder(path.parent, names))
     if "channel" in columns:
         reader.survey_channels((dict(enumerate(cells)), columns) for _, cells in first_rows)
+    widest = _widest_row([cells for _, cells in first_rows], header, columns)
     for number, cells in itertools.chain(first_rows, rows):
         if (filled := _trimmed(cells)) in ([], header):
             continue
-        if is_remark(filled, columns):
+        if other_columns := _header_columns(filled, f"{path}, line {number},"):  # of a table that was appended
+            header, columns, widest = filled, other_columns, math.inf
+        elif is_remark(filled, columns):
             logger.info("%s, line %d, is passed over as a remark: %r", path, number, delimiter.join(filled)[:80])
         else:
+            cells = cells if len(cells) > widest else cells[: max(len(header), len(filled))]
             yield from _read_row(reader, cells, header, columns, delimiter, f"{path}, line {number}")
 
 
@@ -81,8 +86,6 @@ def _read_row(
     reader: RowReader, cells: list[str], header: list[str], columns: Columns, delimiter: str, place: str
 ) -> Iterator[Record]:
     width = len(header)
-    while len(cells) > width and not cells[-1].strip():
-        cells.pop()
     if len(cells) <= width:
         yield reader.record(dict(enumerate(cells)), columns, place)
         return
@@ -98,13 +101,27 @@ def _read_row(
         yield Problem(name, "bad-record", f"{detail}; put double quotes around each cell that contains {delimiter!r}")
 
 
+def _widest_row(rows: list[list[str]], header: list[str], columns: Columns) -> float:
+    """The cells that a row may have, counting empty ones at its end.
+
+    Where the last column is often empty, one more is the only sign that a bare delimiter has split the text.
+    """
+    full = [cells for cells in rows if len(cells) >= len(header) and not is_remark(_trimmed(cells) or [""], columns)]
+    ends_empty = columns["text"][0] < len(header) - 1 and any(len(_trimmed(cells)) < len(header) for cells in full)
+    return min(map(len, full)) if ends_empty else math.inf
+
+
+def _header_columns(cells: list[str], place: str) -> Columns | None:
+    columns = {} if any(map(_looks_like_audio, cells)) else match_columns(enumerate(cells), place)
+    return columns if "audio" in columns and "text" in columns else None
+
+
 def _find_header(path: Path, head: Sequence[Line]) -> tuple[int, str, list[str], Columns] | None:
     """Where the rows start, the delimiter, the header's cells and their meaning."""
     for position, (number, line) in enumerate(head):
         for delimiter in DELIMITERS:
             cells = _trimmed(_parse([line], delimiter)[0])
-            columns = match_columns(enumerate(cells), f"{path}, line {number},")
-            if "audio" in columns and "text" in columns:
+            if columns := _header_columns(cells, f"{path}, line {number},"):
                 return position + 1, delimiter, cells, columns
     return None
 

@@ -1,5 +1,6 @@
 """Reading text however it was saved: any usual encoding, any line ending, gzipped or not."""
 
+import codecs
 import functools
 import gzip
 import io
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 MAX_LINE_CHARACTERS = 1 << 22
 
 _SAMPLE_BYTES = 1 << 26
+_CERTAIN_UTF8_BYTES = 6  # that continue a character
 
 
 def detect_encoding(contents: bytes) -> str | None:
@@ -35,6 +37,24 @@ def announce_encoding(path: Path, encoding: str | None) -> None:
         logger.warning("%s is not Unicode, and is read as %s. If that is wrong, give --encoding.", path, encoding)
 
 
+def _is_utf8_instead(sample: bytes, encoding: str) -> bool:
+    """One --encoding serves all of a corpus's files, and some of them may be UTF-8 already."""
+    if sample.isascii() or not is_legacy(codecs.lookup(encoding).name):
+        return False
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(sample, final=len(sample) < _SAMPLE_BYTES)
+    except UnicodeError:
+        return False
+    # A few Chinese or Japanese characters of two bytes each may be valid UTF-8 by chance.
+    has_pairs = len(sample.decode(encoding, errors="replace")) < len(sample)
+    return not has_pairs or len(sample) - len(text) >= _CERTAIN_UTF8_BYTES
+
+
+@functools.cache
+def _announce_utf8(encoding: str) -> None:
+    logger.info("Some files are UTF-8, and are read as that rather than as %s.", encoding)
+
+
 def read_text_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Each line, with "\\n" at its end where it has an ending. The encoding is detected unless it is given."""
     if not path.is_file():
@@ -43,6 +63,9 @@ def read_text_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         with path.open("rb") as file, gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file as raw:
             if encoding is None:
                 announce_encoding(path, encoding := detect_encoding(raw.read(_SAMPLE_BYTES)))
+            elif _is_utf8_instead(raw.read(_SAMPLE_BYTES), encoding):
+                _announce_utf8(encoding)
+                encoding = "utf-8"
             if encoding is None:
                 raise UserError(f"{path} is not a text file. Save a workbook as CSV (UTF-8), and unpack an archive.")
             raw.seek(0)

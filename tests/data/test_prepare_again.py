@@ -1,0 +1,96 @@
+"""What changes between two preparations of one folder, apart from the rows of its table."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from icefall_stable.cli.main import main
+from icefall_stable.data.exclusions import read_exclusions
+from icefall_stable.data.preparation.splits import HoldOut
+from tests.data.corpus import load_split, read_split, write_audio
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def run(source, *flags):
+        usual = ["--num-jobs", 1, "--perturb-speed", "false", "--stop-stage", 3, "--held-out-share", 0]
+        assert main(["prepare", *map(str, [source, "--data-dir", tmp_path / "data", *usual, *flags])]) == 0
+        return {split: read_split(tmp_path / "data", split) for split in ("train", "dev", "test")}
+
+    return run
+
+
+def test_speech_that_was_trained_on_stays_in_training_when_it_is_cut_anew(prepare, tmp_path):
+    def cut(seconds, shift):
+        starts = [shift + seconds * number for number in range(48 // seconds)]
+        rows = [f"talk.wav,{start},{start + seconds - 0.1},sentence {start}" for start in starts]
+        (tmp_path / "table.csv").write_text("\n".join(["audio,start,end,text", *rows]))
+        splits = prepare(tmp_path / "table.csv", "--held-out-share", 0.2)
+        return {split: {int(one["start"] // 4) for one in cuts.values()} for split, cuts in splits.items()}
+
+    write_audio(tmp_path / "talk.wav", "ONE TWO " * 61)
+    before = cut(4, 0)
+    assert before["dev"] and before["test"]
+    assert cut(2, 0.05) == before
+
+
+def test_no_file_takes_the_id_of_another(prepare, tmp_path):
+    def speakers_by_id(root, *names):
+        for name in names:
+            write_audio(root / name / "0.wav", seed=len(name)).with_suffix(".txt").write_text("one")
+        return {name: cut["supervisions"][0]["speaker"] for name, cut in prepare(root)["train"].items()}
+
+    source = tmp_path / "source"
+    assert speakers_by_id(source, "anna", "ben") == {"0": "anna", "ben-0": "ben"}
+    assert speakers_by_id(source, "al") == {"0": "anna", "al-0": "al", "ben-0": "ben"}
+    assert speakers_by_id(shutil.copytree(source, tmp_path / "copy")) == {"0": "anna", "al-0": "al", "ben-0": "ben"}
+    shutil.rmtree(tmp_path / "copy" / "anna")
+    assert speakers_by_id(tmp_path / "copy") == {"al-0": "al", "ben-0": "ben"}
+
+
+def test_a_report_on_a_source_excludes_no_sound_utterance_of_the_same_name(tmp_path, capsys):
+    for speaker in ("anna", "ben", "carla"):
+        write_audio(tmp_path / speaker / "0.wav").with_suffix(".txt").write_text("one")
+    (tmp_path / "ben" / "0.txt").unlink()
+    (tmp_path / "carla" / "0.wav").rename(tmp_path / "carla" / "1.wav")
+    main(["check-data", str(tmp_path), "--json", "--num-jobs", "1"])
+    (tmp_path / "report.json").write_text(report := capsys.readouterr().out)
+    assert sum(problem["unusable"] for problem in json.loads(report)["problems"]) == 3
+    assert "0" not in read_exclusions(tmp_path / "report.json")
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+def test_a_file_is_read_once_ffmpeg_is_installed(prepare, recordings, monkeypatch):
+    clip = recordings.with_name("u0.wav")
+    subprocess.run(["ffmpeg", "-loglevel", "error", "-i", clip, clip.with_suffix(".m4a")], check=True)
+    clip.unlink()
+    with monkeypatch.context() as without_ffmpeg:
+        without_ffmpeg.setenv("PATH", "")
+        assert "u0" not in prepare(recordings)["train"]
+    assert "u0" in prepare(recordings)["train"]
+
+
+def test_audio_that_was_replaced_is_not_trained_on_with_the_old_text(prepare, recordings, tmp_path, check):
+    prepare(recordings)
+    write_audio(recordings.with_name("u3.wav"), "SIX " * 8)
+    _, rejected = load_split(tmp_path / "data", "train", on_the_fly_feats=True)
+    assert [(one.cut_id, "not the file that was prepared" in one.detail) for one in rejected] == [("u3", True)]
+    assert check(tmp_path / "data")[2]["u3"] == ["changed-audio"]
+
+
+def test_a_later_stage_says_that_it_keeps_the_source_and_the_language(prepare, recordings, capsys):
+    prepare(recordings)
+    prepare(recordings, "--stage", 2)
+    assert "keeps the" not in capsys.readouterr().err
+    prepare(shutil.copy(recordings, recordings.with_name("other.csv")), "--stage", 2, "--language", "de")
+    assert capsys.readouterr().err.count("--stage 2 keeps the") == 2
+
+
+def test_kaldis_speed_copies_of_a_speaker_are_held_out_together():
+    speakers = [f"{prefix}s{number}" for number in range(20) for prefix in ("", "sp0.9-", "sp1.1-")]
+    entries = [{"id": name, "speaker": name, "text": "x", "split": None} for name in speakers]
+    hold_out = HoldOut(entries, 0.1)
+    splits = [hold_out.split_of(entry) for entry in entries]
+    assert splits[::3] == splits[1::3] == splits[2::3] and "test" in splits
