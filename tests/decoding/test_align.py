@@ -261,3 +261,23 @@ def test_an4_joined_with_a_spoiled_transcript(reference_dir, an4_test, tmp_path)
     text = write(tmp_path / "long.txt", [sentence.text for sentence in sentences])
     in_place, *_ = measure(Aligner(reference_dir / "epoch-30.pt").align(tmp_path / "long.wav", text), sentences)
     assert float(in_place.rstrip("%")) >= 90
+
+
+def subtitles(path, *cues):
+    path.write_text(
+        "WEBVTT\n\n" + "".join(f"0:{n:02}.000 --> 0:{n + 1:02}.000\n{cue}\n\n" for n, cue in enumerate(cues))
+    )
+    return [line.text for line in read_transcript(path)]
+
+
+def test_captions_that_scroll_give_each_row_once_and_real_repeats_stay(tmp_path):
+    scrolling = " \nhello<00:00.500><c> all</c>", "hello all\n ", "hello all\nand welcome", "and welcome\nto this"
+    assert subtitles(tmp_path / "a.vtt", *scrolling) == ["hello all", "and welcome", "to this"]
+    assert subtitles(tmp_path / "a.vtt", "No.", "No.", "No.") == ["No."] * 3
+
+
+def test_the_names_of_speakers_are_not_taken_for_speech(tmp_path):
+    meeting = "Anna Smith: Good morning.", "Ben: Note this: no.", "Anna Smith: Yes."
+    assert subtitles(tmp_path / "a.vtt", *meeting) == ["Good morning.", "Note this: no.", "Yes."]
+    spoken = ["He said: no.", "Why?", "He said: yes.", "Good."]
+    assert subtitles(tmp_path / "a.vtt", *spoken) == spoken

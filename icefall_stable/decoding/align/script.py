@@ -1,9 +1,11 @@
 """A recording's transcript, from plain text or subtitles, as the tokens that a model would emit for it."""
 
 import html
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +15,14 @@ from icefall_stable.decoding.scorers.spelling import Speller
 from icefall_stable.decoding.transcribe.words import first_tokens, spaced_words
 from icefall_stable.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 MAX_TRANSCRIPT_BYTES = 20 << 20  # some 300 hours of speech
 
 _TIME = r"\d+:\d+(?::\d+)?(?:[.,:]\d+)?"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-+>\s*({_TIME})")
 _STYLING = re.compile(r"<rt>.*?</rt>|</?[A-Za-z\d][^<>]*>|\{\\[^{}]*\}|^\s*(?:-\s|>>)")
+_SPEAKER = re.compile(r"[^\W\d][\w.'()-]*(?: [\w.'()-]+){0,3}(?::\s+|：)(?=\S)")
 _SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")
 _OPENING = re.compile("[(«„“¿¡「『《（]")
 _MARK = re.compile(r"\[[^\[\]]{1,200}\]")  # [a door closes]
@@ -58,13 +63,14 @@ def read_transcript(path: Path, encoding: str | None = None) -> list[Line]:
         raise UserError(f"{path} is over {MAX_TRANSCRIPT_BYTES >> 20} MB. Give the transcript of one recording.")
     lines = [normalize_text(line, "none") for line in read_text_lines(path, encoding)]
     if any(map(_TIMING.match, lines)):
-        return list(_cue_texts(lines))
+        cues = _without_rolling(list(_cues(lines)), path)
+        return [cue._replace(text=join_words(cue.text.split("\n"))) for cue in _without_speakers(cues, path)]
     if path.suffix.lower() in (".srt", ".vtt"):
         raise UserError(f"{path} has no line with a cue's times. If it is plain text, name it .txt.")
-    return [Line(number, line) for number, line in enumerate(lines, start=1) if line]
+    return _without_speakers([Line(number, line) for number, line in enumerate(lines, start=1) if line], path)
 
 
-def _cue_texts(lines: list[str]) -> Iterator[Line]:
+def _cues(lines: list[str]) -> Iterator[Line]:
     """A cue's text runs from its times to the next cue, without that one's number or name, or to a comment."""
     timings = [index for index, line in enumerate(lines) if _TIMING.match(line)]
     for first, stop in zip(timings, [*timings[1:], len(lines)], strict=True):
@@ -72,9 +78,34 @@ def _cue_texts(lines: list[str]) -> Iterator[Line]:
         if stop < len(lines) and own and (own[-1].isdecimal() or own[-2:-1] == [""]):
             own.pop()
         text = re.split(r"\n\n(?:NOTE|STYLE|REGION)(?:\s|$)", "\n".join(own))[0]
-        if text := join_words(html.unescape(_STYLING.sub("", line)).strip() for line in text.split("\n") if line):
+        rows = (html.unescape(_STYLING.sub("", line)).strip() for line in text.split("\n"))
+        if text := "\n".join(filter(None, rows)):
             start, end = map(_seconds, _TIMING.findall(lines[first])[0])
             yield Line(first + 2, text, (start, end))
+
+
+def _without_rolling(cues: list[Line], path: Path) -> list[Line]:
+    """Captions that scroll, as YouTube's automatic ones do, begin each cue with the last rows of the one before."""
+    rows = [cue.text.split("\n") for cue in cues]
+    repeats = [0] + [
+        max((count for count in range(1, len(own) + 1) if before[-count:] == own[:count]), default=0)
+        for before, own in pairwise(rows)
+    ]
+    if (count := sum(map(bool, repeats))) < 2 or 2 * count <= len(cues) or max(map(len, rows)) == 1:
+        return cues
+    logger.info("%s scrolls, so the rows that %d cues repeat count once.", path, count)
+    new = ("\n".join(own[repeated:]) for own, repeated in zip(rows, repeats, strict=False))
+    return [cue._replace(text=text) for cue, text in zip(cues, new, strict=True) if text]
+
+
+def _without_speakers(lines: list[Line], path: Path) -> list[Line]:
+    """The transcript of a meeting or an interview starts most lines with one of a few names and a colon."""
+    labels = [match[0] if (match := _SPEAKER.match(line.text)) else "" for line in lines]
+    names, count = set(filter(None, labels)), sum(map(bool, labels))
+    if 2 * count <= len(lines) or len(names) == count:
+        return lines
+    logger.info("%s names speakers, such as %r. The names are left out.", path, min(names))
+    return [line._replace(text=line.text[len(label) :]) for line, label in zip(lines, labels, strict=True)]
 
 
 def _seconds(time: str) -> float:
