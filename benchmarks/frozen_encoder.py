@@ -8,7 +8,8 @@ import argparse
 import statistics
 import sys
 import time
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.pretrained.backbones import Backbone, architecture
 from icefall_stable.model.pretrained.source import Source
 
-PRODUCTS = {"default": nullcontext, "plain": plain_layers}
+PRODUCTS: dict[str, Callable[[], AbstractContextManager]] = {"default": nullcontext, "plain": plain_layers}
 
 
 @torch.no_grad()

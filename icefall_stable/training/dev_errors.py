@@ -80,8 +80,12 @@ class DevErrors:
     def state_dict(self) -> dict[str, Any]:
         return {"best_valid_wer": self.best_rate, "best_valid_wer_epoch": self.best_epoch, "dev_sets": self._digests}
 
+    def has_other_sets(self, contents: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint's best results are on other dev data, and so cannot be compared."""
+        return contents.get("dev_sets", self._digests) != self._digests
+
     def load_state_dict(self, contents: Mapping[str, Any]) -> None:
-        if contents.get("dev_sets", self._digests) != self._digests:  # rates on other data cannot be compared
+        if self.has_other_sets(contents):
             return
         self.best_rate = contents.get("best_valid_wer", math.inf)
         self.best_epoch = contents.get("best_valid_wer_epoch", 0)

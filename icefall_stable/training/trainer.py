@@ -122,6 +122,8 @@ class Trainer:
         self.training_data, data_changes = record_training_data(self.data, self.tokenizer, self.start)
         if self.start.resumes:
             self.dev_errors.load_state_dict(self.start.contents)
+            if self.dev_errors.has_other_sets(self.start.contents):
+                self.position.forget_best_valid()
         self.start.changes = data_changes + changes_of_machine(self.start, self.ranks.world_size)
         saver.parts += [self.training_data, self.dev_errors]
         return saver

@@ -185,6 +185,7 @@ def test_start_epoch_goes_back_and_sets_later_files_aside(tones, tmp_path):
     (old_second,) = tmp_path.glob("set-aside/*/epoch-2.pt")
     assert_identical(tmp_path / "epoch-2.pt", old_second)
     assert not (tmp_path / "epoch-3.pt").exists()
+    assert [read_checkpoint(path)["cur_epoch"] for path in tmp_path.glob("set-aside/*/best-train-loss.pt")] == [3]
     with pytest.raises(UserError, match=r"--start-batch 77 needs .*checkpoint-77.pt"):
         run(tones, tmp_path, start_batch=77)
 
@@ -293,3 +294,14 @@ def test_a_line_cut_short_by_a_crash_does_not_spoil_the_incident_file(tones, tmp
     with (tmp_path / "incidents.jsonl").open("a") as file:
         file.write('{"kind": "cut sh')
     assert [incident.kind for incident in run(tones, tmp_path, max_steps=2)] == ["unreadable", "restart"]
+
+
+def test_a_new_run_does_not_overwrite_the_best_models_that_an_earlier_one_left(tones, tmp_path):
+    run(tones, tmp_path, num_epochs=1)
+    for path in [*tmp_path.glob("epoch-*.pt"), *tmp_path.glob("checkpoint-*.pt")]:
+        path.unlink()
+    earlier = (tmp_path / "best-valid-loss.pt").read_bytes()
+    with pytest.raises(UserError, match="from which it starts"):
+        run(tones, tmp_path, init_from=tmp_path / "best-valid-loss.pt")
+    run(tones, tmp_path, num_epochs=1)
+    assert [path.read_bytes() for path in tmp_path.glob("set-aside/*/best-valid-loss.pt")] == [earlier]

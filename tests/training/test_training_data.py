@@ -307,6 +307,14 @@ def test_the_best_epoch_counts_until_the_dev_set_changes(tmp_path):
 
     cuts = healthy_cuts(8)
     assert [best(1, cuts[:4], cuts[6:]), best(2, cuts[:5], cuts[6:]), best(3, cuts[:5], cuts[7:])] == [1, 1, 3]
+    assert read_checkpoint(tmp_path / "best-valid-loss.pt")["cur_epoch"] == 3
+
+
+def test_corpora_in_different_cases_get_a_warning(tones, tmp_path):
+    cuts = [(name, text.capitalize(), features) for name, text, features in healthy_cuts(8)]
+    other = write_prepared(tmp_path / "other", {"train": cuts}, language="none")
+    run(tones, tmp_path / "exp", add_data=[other], max_steps=1)
+    assert "in mixed case. Prepare both with one --language" in log_text(tmp_path / "exp")
 
 
 def test_an_export_knows_what_it_was_trained_on_but_names_no_folder(trained, tones, tmp_path, caplog):

@@ -49,6 +49,9 @@ class Position:
             best.append("valid")
         return best
 
+    def forget_best_valid(self) -> None:
+        self.best_valid_loss, self.best_valid_epoch = math.inf, -1
+
     def best_files(self, epoch: int) -> list[str]:
         """The other names that this epoch's checkpoint goes by."""
         best = {"best-train-loss.pt": self.best_train_epoch, "best-valid-loss.pt": self.best_valid_epoch}

@@ -1,13 +1,17 @@
 """Building a run's tokenizer, model and state from where it starts."""
 
 import dataclasses
+import itertools
 import logging
 import re
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from icefall_stable.checkpoint.contents import model_config, model_from_checkpoint, model_weights, tokenizer_bytes
 from icefall_stable.data.preparation.vocabulary import train_tokenizer
 from icefall_stable.data.prepared import PreparedData, read_description
+from icefall_stable.data.text import uncased
 from icefall_stable.data.tokenizer import Tokenizer
 from icefall_stable.errors import UserError
 from icefall_stable.model.encoder import parse_layer_count
@@ -211,9 +215,27 @@ def _has_another_vocabulary(config: TrainConfig, tokenizer: Tokenizer, start: St
     return is_new
 
 
+def _warn_of_mixed_case(samples: Mapping[PreparedData, list[str]]) -> None:
+    """Each language may have a case of its own, but a model cannot hear in which style to write one language."""
+    cases = {corpus: case for corpus, texts in samples.items() if (case := _usual_case(texts))}
+    for (one, case), (other, other_case) in itertools.combinations(cases.items(), 2):
+        languages = {uncased(one.language), uncased(other.language)}
+        if case != other_case and (len(languages) == 1 or "none" in languages):
+            notice = "The texts of %s are in %s case, and those of %s in %s case. Prepare both with one --language."
+            logger.warning(notice, one.data_dir, case, other.data_dir, other_case)
+
+
+def _usual_case(texts: list[str]) -> str | None:
+    cased = (text for text in texts if text.upper() != text.lower())
+    counts = Counter("upper" if text.isupper() else "lower" if text.islower() else "mixed" for text in cased)
+    return counts.most_common(1)[0][0] if counts else None
+
+
 def _joint_tokenizer(data: PreparedData) -> Tokenizer:
     """The first corpus's if it spells them all, or else one for all their texts. Every rank arrives at the same."""
-    texts = [text for corpus in data.corpora.values() for text in corpus.train_cuts.sample_texts(_TEXTS_PER_CORPUS)]
+    samples = {corpus: corpus.train_cuts.sample_texts(_TEXTS_PER_CORPUS) for corpus in data.corpora.values()}
+    _warn_of_mixed_case(samples)
+    texts = [text for sample in samples.values() for text in sample]
     if not any(data.tokenizer.unk_id in data.tokenizer.encode(text) for text in texts):
         return data.tokenizer
     size = max(data.tokenizer.vocab_size, 2 * len(set().union(*texts)))

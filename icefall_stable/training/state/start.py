@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 SET_ASIDE_FOLDER = "set-aside"
 
+_BEST_FILES = "best-*.pt"
+
 
 @dataclass
 class Start:
@@ -58,7 +60,7 @@ def find_start(config: TrainConfig) -> Start:
     if start.unusable:
         causes = " ".join(incident.detail + "." for incident in start.unusable.values())
         raise UserError(f"No checkpoint in {config.exp_dir} is usable. {causes} Delete them, or use a new --exp-dir.")
-    return Start(config.init_from, _read_healthy(config.init_from, config)) if config.init_from else Start()
+    return _new_start(config)
 
 
 def set_aside_stale_files(exp_dir: Path, start: Start) -> list[Incident]:
@@ -74,6 +76,23 @@ def set_aside_stale_files(exp_dir: Path, start: Start) -> list[Incident]:
         path.rename(folder / path.name)
         incident.detail += f"; it is now in {folder}"
     return list(incidents.values())
+
+
+def _new_start(config: TrainConfig) -> Start:
+    """The folder may still have an earlier run's best models, as when its epochs were deleted to make room."""
+    earlier = sorted(config.exp_dir.glob(_BEST_FILES))
+    if config.init_from is None:
+        return Start(superseded=earlier)
+    if config.init_from.resolve() in [path.resolve() for path in earlier]:
+        raise UserError(f"This run would overwrite {config.init_from}, from which it starts. Use a new --exp-dir.")
+    return Start(config.init_from, _read_healthy(config.init_from, config), superseded=earlier)
+
+
+def _is_after(path: Path, step: int) -> bool:
+    try:
+        return read_checkpoint(path).get("batch_idx_train", 0) > step
+    except DamagedCheckpoint:
+        return True
 
 
 def _written_by_same_command(start: Start, config: TrainConfig) -> bool:
@@ -100,6 +119,7 @@ def _requested_start(config: TrainConfig, epochs: dict[int, Path], batches: dict
     unfinished = start.contents.get("cur_epoch", 1) if config.start_batch > 0 else config.start_epoch
     start.superseded += [file for epoch, file in epochs.items() if epoch >= unfinished]
     start.superseded += [file for step, file in batches.items() if step > start.step]
+    start.superseded += [file for file in sorted(config.exp_dir.glob(_BEST_FILES)) if _is_after(file, start.step)]
     return start
 
 
