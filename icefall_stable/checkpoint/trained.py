@@ -1,6 +1,7 @@
 """A model ready for use: weights from one file or an average, with the tokenizer and facts that go with them."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 CHECKPOINT_HELP = "use this one file, instead of an average from --exp-dir"
 BPE_MODEL_HELP = "the tokenizer, for a checkpoint written by icefall (default: bpe.model beside it)"
 DEVICE_HELP = "cpu, cuda, cuda:1, ...; auto takes a GPU if there is one"
+
+_NOT_IN_SHAPES = ("num_heads",)
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,20 @@ def load_trained(
     bpe_model: Path | None = None,
     device: str = "cpu",
     data: "PreparedData | None" = None,
+    sizes: Mapping[str, object] | None = None,
 ) -> TrainedModel:
-    """The tokenizer is the first there is of: the checkpoint's, `bpe_model`, one beside the checkpoint, `data`'s."""
+    """The tokenizer is the first there is of: the checkpoint's, `bpe_model`, one beside the checkpoint, `data`'s.
+
+    `sizes` are size flags. They supply what the shapes in a file without flags leave open.
+    """
     target = _resolve_device(device)
     if isinstance(source, CheckpointChoice):
         averaged = load_averaged(source)
         model, contents, name = averaged.model, averaged.contents, averaged.name
         sources, running = tuple(averaged.sources), averaged.used_running_average
     else:
-        contents = read_checkpoint(source)
+        contents = {name: value for name, value in (sizes or {}).items() if name in _NOT_IN_SHAPES}
+        contents |= read_checkpoint(source)
         model, name, sources, running = model_from_checkpoint(contents), source.stem, (source,), False
     tokenizer = _find_tokenizer(tokenizer_bytes(contents), bpe_model, sources[-1], data)
     if tokenizer.vocab_size != model.config.vocab_size:
@@ -63,6 +71,10 @@ def load_trained(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but {sources[-1]} was trained with "
             f"{model.config.vocab_size}. Give the one that it was trained with as --bpe-model."
         )
+    if model.config.use_transducer and awaits_transducer(contents):
+        notice = "%s is from the first %d steps, which train only the CTC head. Its transducer gives nonsense; %s."
+        remedy = "train on, or use --decoding-method ctc_greedy_search"
+        logger.warning(notice, sources[-1], contents["ctc_first_steps"], remedy)
     rnnt_type = contents.get("rnnt_type", "regular")
     return TrainedModel(
         model.eval().to(target),
@@ -74,6 +86,12 @@ def load_trained(
         running,
         TrainingData.in_checkpoint(contents),
     )
+
+
+def awaits_transducer(contents: Mapping[str, Any]) -> bool:
+    """Whether a run wrote this checkpoint before the end of its --ctc-first-steps."""
+    is_early = 0 < contents.get("batch_idx_train", 0) <= (contents.get("ctc_first_steps") or 0)
+    return is_early and bool(contents.get("ctc_loss_scale"))
 
 
 def choose_source(checkpoint: Path | None, choice: CheckpointChoice) -> Path | CheckpointChoice:

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from icefall_stable.cli.flags import add_flags, given_flags
-from icefall_stable.cli.size_flags import add_size_flags, given_sizes
+from icefall_stable.cli.size_flags import CHUNK_FLAGS, add_chunk_flags, add_size_flags, given_sizes
 from icefall_stable.decoding.decode import DecodeConfig, decode
 from icefall_stable.errors import UserError
 from icefall_stable.options import Flags, config_from_values, flag_name
@@ -14,14 +14,15 @@ from icefall_stable.training.stored_flags import data_of_run
 logger = logging.getLogger(__name__)
 
 # These matter only to icefall's n-best and graph searches.
-_UNUSED = {"lang_dir": Path, "num_paths": int, "nbest_scale": float, "ngram_lm_scale": float}
+_UNUSED = {"lang_dir": Path, "num_paths": int, "nbest_scale": float, "ngram_lm_scale": float, "hlg_scale": float}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", type=Path, metavar="SOURCE", help="a table or any source of `prepare`")
     parser.add_argument("--tune", action="store_true", help="first choose the search's weights on the dev splits")
     parser.add_argument("--stream", action="store_true", help="run a causal model chunk by chunk, in many streams")
-    add_flags(parser, DecodeConfig, without=["nbest"])
+    add_flags(parser, DecodeConfig, without=["nbest", *CHUNK_FLAGS])
+    add_chunk_flags(parser)
     parser.add_argument("--num_active_paths", dest="beam_size", type=int, help=argparse.SUPPRESS)  # as in icefall
     add_size_flags(parser)
     for name, kind in _UNUSED.items():

@@ -17,7 +17,11 @@ from icefall_stable.decoding.transcribe.transcript import Transcript
 from icefall_stable.errors import UserError
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
-_FILE_HEADERS = (b"RIFF", b"fLaC", b"OggS", b"ID3\x03", b"ID3\x04", b"FORM", b"\x1aE\xdf\xa3")
+_FILE_HEADER = re.compile(
+    rb"RIFF|RF64|riff|fLaC|OggS|ID3[\2-\4]|FORM|\.snd|NIST|caff|#!AMR|\x1aE\xdf\xa3|.{4}ftyp|\xff.{12,37}(?:Xing|Info)",
+    re.DOTALL,
+)
+_HEADER_BYTES = 42
 _PIECE_SAMPLES = 3200
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -44,9 +48,11 @@ def follow(stream: Stream, blocks: Iterable[np.ndarray], sample_rate: int, print
 
 def input_samples() -> Iterator[np.ndarray]:
     """Little-endian 16-bit samples from standard input, as soon as they arrive."""
+    if sys.stdin is None:
+        raise UserError("Standard input is closed. Pipe samples into the command, or name a file.")
     source: Any = sys.stdin.buffer
-    held = source.read(4)
-    if held in _FILE_HEADERS:
+    held = source.read(_HEADER_BYTES)
+    if _FILE_HEADER.match(held):
         raise UserError(
             "Standard input holds an audio file, not bare samples. Name the file, or convert it on the way with "
             "`ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -`."

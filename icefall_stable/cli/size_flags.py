@@ -4,6 +4,8 @@ import argparse
 
 from icefall_stable.options import flag_name
 
+CHUNK_FLAGS = {"chunk_size": "a causal model's chunk, in frames of 20 ms", "left_context_frames": "its left context"}
+
 _COMPARED = (
     *("context_size", "num_encoder_layers", "encoder_dim", "dim_feedforward", "nhead", "decoder_dim", "joiner_dim"),
     *("downsampling_factor", "feedforward_dim", "num_heads", "cnn_module_kernel", "pos_dim", "causal"),
@@ -11,6 +13,17 @@ _COMPARED = (
 )
 # These matter only in training, or choose heads, which are found in the checkpoint.
 _WITHOUT_EFFECT = ("encoder_unmasked_dim", "use_transducer", "use_ctc", "use_cr_ctc", "use_attention_decoder")
+
+
+def add_chunk_flags(parser: argparse.ArgumentParser) -> None:
+    for name, text in CHUNK_FLAGS.items():
+        text = f"{text}; -1 is all (default: a middle size of its training)"
+        parser.add_argument(flag_name(name), type=frames, metavar="INT", help=text)
+
+
+def frames(text: str) -> int | None:
+    """icefall's commands may repeat training's list of sizes, which chooses none."""
+    return None if "," in text else int(text)
 
 
 def add_size_flags(parser: argparse.ArgumentParser) -> None:

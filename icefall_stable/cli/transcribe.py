@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
     failed = total = 0
     with _output(args) as save:
         for result in results:
-            if isinstance(result, Transcript) and not live:
+            if isinstance(result, Transcript):
                 _mention_undecoded(result)
                 result = _saved(result, save) if save else result
             if isinstance(result, Failure):

@@ -30,7 +30,7 @@ from icefall_stable.decoding.tune import tune
 from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import Fbank
 from icefall_stable.features.front_end import FrontEnd
-from icefall_stable.model.encoder import choose_chunking
+from icefall_stable.model.encoder import choose_chunking, chunk_flags
 from icefall_stable.options import config_values, option
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, object] | None = N
 
     A model of cased text has a second score for each, named like test-uncased.
     """
-    trained, test_sets, data = _open(config)
+    trained, test_sets, data = _open(config, expected_sizes)
     check_sizes(trained, expected_sizes or {})
     streams = config.streams
     choose_chunking(trained.model.encoder, streams.chunk_size, streams.left_context_frames)
@@ -82,9 +82,12 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, object] | None = N
     suffix += streams.suffix
     # The names follow the flags. The search that ran differs from them if the model does not suit it.
     provenance: dict[str, object] = {"model": trained.provenance, "search": config_values(recognizer.searcher.config)}
+    provenance |= (chunking := chunk_flags(trained.model.encoder))
     scores = {}
     with log_to_file(folder / f"log-decode-{suffix}-{time.strftime('%Y-%m-%d-%H-%M-%S')}"):
         logger.info("Decoding %s with %s", ", ".join(map(str, trained.sources)), recognizer.searcher)
+        if chunking:
+            logger.info("The chunk size is %(chunk_size)d, and the left context %(left_context_frames)d.", chunking)
         for test_set in test_sets:
             delay = DelayMeter(recognizer, trained.tokenizer, test_set.language, word_times)
             for name, score in _score(test_set, trained, recognizer, delay, bool(config.language)).items():
@@ -96,7 +99,9 @@ def decode(config: DecodeConfig, expected_sizes: Mapping[str, object] | None = N
     return scores
 
 
-def _open(config: DecodeConfig) -> tuple[TrainedModel, list["TestSet"], "PreparedData | None"]:
+def _open(
+    config: DecodeConfig, sizes: Mapping[str, object] | None
+) -> tuple[TrainedModel, list["TestSet"], "PreparedData | None"]:
     from icefall_stable.data.prepared import PreparedData
     from icefall_stable.data.sources.source import SourceConfig
     from icefall_stable.decoding import test_sets
@@ -104,7 +109,7 @@ def _open(config: DecodeConfig) -> tuple[TrainedModel, list["TestSet"], "Prepare
     data = None if config.source else PreparedData(config.data)
     splits = test_sets.choose_splits(config.splits, data) if data else {}
     weights = choose_source(config.checkpoint, config.checkpoints)
-    trained = load_trained(weights, config.data.bpe_model, config.device, data)
+    trained = load_trained(weights, config.data.bpe_model, config.device, data, sizes)
     if config.language:
         trained = replace(trained, language=check_language(config.language))
     chosen = [test_sets.prepared_set(name, *split, config.data, trained) for name, split in splits.items()]

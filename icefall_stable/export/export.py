@@ -20,7 +20,7 @@ from icefall_stable.export import nemo_layout
 from icefall_stable.export.bpe_vocab import bpe_vocab
 from icefall_stable.features.fbank import Fbank
 from icefall_stable.files import PARTIAL_PREFIX, write_json, write_text
-from icefall_stable.model.encoder import StreamingEncoder, choose_chunking
+from icefall_stable.model.encoder import StreamingEncoder, choose_chunking, chunk_flags
 from icefall_stable.model.families import family_of
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import flag_name, option
@@ -63,7 +63,7 @@ def export(config: ExportConfig, expected_sizes: Mapping[str, object] | None = N
             "ONNX export needs the packages onnx and onnxruntime. Run `pip install onnx onnxruntime`, "
             "or give --onnx false to write only pretrained.pt."
         )
-    trained = load_trained(choose_source(config.checkpoint, config.checkpoints), config.bpe_model)
+    trained = load_trained(choose_source(config.checkpoint, config.checkpoints), config.bpe_model, sizes=expected_sizes)
     check_sizes(trained, expected_sizes or {})
     trained = replace(trained, model=family_of(trained.model.config).self_contained(trained.model))
     choose_chunking(trained.model.encoder, config.chunk_size, config.left_context_frames)
@@ -77,6 +77,7 @@ def export(config: ExportConfig, expected_sizes: Mapping[str, object] | None = N
         write_text(staging / "tokens.txt", trained.tokenizer.tokens_txt())
         write_text(staging / "bpe.vocab", bpe_vocab(trained.tokenizer))
         copy_tuned(trained, staging)
+        record |= chunk_flags(trained.model.encoder) if config.onnx else {}
         errors = _write_onnx(trained, record, staging, config) if config.onnx else {}
         write_json(staging / "export.json", record | {"relative_errors": errors, "icefall_flags": flags})
         written = [path.replace(out_dir / path.name) for path in sorted(staging.iterdir())]

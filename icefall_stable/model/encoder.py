@@ -86,6 +86,10 @@ class StreamingEncoder(Encoder):
     def set_chunking(self, chunk_size: int | None, left_context_frames: int | None) -> None:
         """Choose icefall's two sizes for decoding, both whole and streamed. None keeps the model's default."""
 
+    def chunk_flags(self) -> dict[str, int]:
+        """The sizes in force, for the record of a result."""
+        return {}
+
 
 def choose_chunking(encoder: Encoder, chunk_size: int | None, left_context_frames: int | None) -> None:
     """`set_chunking` for any encoder. One that is not causal accepts only None and -1, which means no limit."""
@@ -96,6 +100,10 @@ def choose_chunking(encoder: Encoder, chunk_size: int | None, left_context_frame
             "This model is not causal, so --chunk-size and --left-context-frames do not apply. "
             "Leave them out, or train a model with --encoder zipformer --causal true."
         )
+
+
+def chunk_flags(encoder: Encoder) -> dict[str, int]:
+    return encoder.chunk_flags() if isinstance(encoder, StreamingEncoder) and encoder.can_stream else {}
 
 
 def padding_mask(lengths: Tensor, num_frames: int) -> Tensor:

@@ -93,6 +93,8 @@ class Trainer:
                 raise
             self._stop_on(self.ranks.gather(self.stop_signal.number))
         self.dev_errors.warn_if_overtrained()
+        if self._awaits_transducer():
+            logger.warning("The run has ended within --ctc-first-steps, so its transducer is still untrained.")
         logger.info("Done after %d steps. The checkpoints are in %s.", self.position.step, self.config.exp_dir)
 
     def diagnostics(self) -> str:
@@ -251,15 +253,18 @@ class Trainer:
             self._follow(self.step.guard.out_of_skips())
         self._ensure_sound_weights()
         valid = self._validate()
-        ctc_first = self.config.loss.trains_ctc_alone(position.step) and self.model.config.use_transducer
+        ctc_first = self._awaits_transducer()
         scores = self.dev_errors.measure(self._is_stopping, ctc_first)
         self._stop_on(self.ranks.gather(self.stop_signal.number))
         self.reporter.error_rates(scores, ctc_first)
-        position.note_losses(valid)
         if not ctc_first:  # `decode` would use the transducer, which has learnt nothing yet
+            position.note_losses(valid)
             self.dev_errors.note(finished, scores)
         position.start_epoch(finished + 1)
         self._save_epoch(finished)
+
+    def _awaits_transducer(self) -> bool:
+        return self.config.loss.trains_ctc_alone(self.position.step) and self.model.config.use_transducer
 
     def _save_epoch(self, epoch: int) -> None:
         self.journal.restore_if_deleted()

@@ -158,7 +158,9 @@ def test_files_and_standard_input(run, tmp_path):
     assert run("--stream", "--srt", "--chunk-size", 16, path)[1].count("-->") == 3
     status, out, err = run("--stream", tmp_path / "missing.wav", write_audio(tmp_path / "a.wav", "SIX TWO"))
     assert status == 1 and out.endswith("a.wav\tSIX TWO\n") and "missing.wav does not exist" in err
-    assert "not bare samples" in run("--stream", "-", given=path.read_bytes())[2]
+    for file in (path, *(write_audio(tmp_path / f"a.{suffix}") for suffix in ("mp3", "au", "nist", "caf"))):
+        assert "not bare samples" in run("--stream", "-", given=file.read_bytes())[2]
+    assert "too short to decode" in run("--stream", "-", given=b"")[2]
     assert run("-")[0] == run("--stream", "--sample-rate", 8000, path)[0] == 2
     assert run("--stream", "--chunk-size", -1, path)[0] == 2
 

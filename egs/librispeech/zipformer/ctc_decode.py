@@ -11,4 +11,5 @@ DEFAULTS = {"exp_dir": "zipformer/exp", "decoding_method": "ctc_greedy_search"}
 BEST_PATH = dict.fromkeys(("ctc-greedy-search", "ctc-decoding"), "ctc_greedy_search")  # both find the same path
 
 if __name__ == "__main__":
-    sys.exit(run_command("decode", [BEST_PATH.get(word, word) for word in sys.argv[1:]], defaults=DEFAULTS))
+    words = ["=".join(BEST_PATH.get(part, part) for part in word.split("=")) for word in sys.argv[1:]]
+    sys.exit(run_command("decode", words, defaults=DEFAULTS))

@@ -146,6 +146,9 @@ class Zipformer(StreamingEncoder):
         self.chunk_shift = 2 * self.chunking.size
         self.chunk_frames = self.chunk_shift + FRAMES_LOST + 2 * LOOK_AHEAD
 
+    def chunk_flags(self) -> dict[str, int]:
+        return {"chunk_size": self.chunking.size, "left_context_frames": self.chunking.left_context}
+
     def initial_state(self, batch_size: int) -> list[Tensor]:
         """Six tensors (N, frames, C) for each layer, ConvNeXt's inputs, and the number of frames so far (N,)."""
         if not self.can_stream:

@@ -14,6 +14,8 @@ from icefall_stable.model.zipformer.embed import BINS
 
 logger = logging.getLogger(__name__)
 
+_GIVE_HEADS = "give --num-heads to `decode` or to `export`, whose pretrained.pt then records it"
+
 _RENAMED = {"encoder_embed.": "encoder.encoder_embed.", "ctc_output.1.": "ctc_output."}  # icefall's, and ours
 _EMBED = _RENAMED["encoder_embed."]
 _ATTENTION_DECODER = "attention_decoder."
@@ -122,8 +124,11 @@ def _heads(widths: Mapping[str, int], index: int, flags: Mapping[str, Any]) -> i
         return heads[index if len(heads) > 1 else 0]
     guesses = [width / _PUBLISHED_HEADS[name] for name, width in widths.items()]
     if (agreed := max(guesses, key=guesses.count)).is_integer() and guesses.count(agreed) > 1:
+        if guesses.count(agreed) < len(guesses):
+            notice = "Stack %d is taken to have %d heads, although one of their sizes is then unusual. If not, %s."
+            logger.warning(notice, index, agreed, _GIVE_HEADS)
         return int(agreed)
     raise UserError(
         "The checkpoint holds no flags and its attention heads do not have the published sizes, so their number is "
-        'unknown. Use an epoch-N.pt of the same run, or add its flag to the dictionary, like "num_heads": "4,4,8".'
+        f"unknown. Use an epoch-N.pt of the same run, or {_GIVE_HEADS}."
     )

@@ -137,9 +137,17 @@ class ZipformerFamily(Family):
         return replace(config, seconds_per_step=seconds_per_step)
 
     def start_training(self, model: Transducer, run: Run) -> None:
-        steps = run.flags["ctc_first_steps"]
-        if run.is_new and steps and model.config.ctc_head and model.config.use_transducer:
+        config, steps = model.config, run.flags["ctc_first_steps"]
+        if not config.use_transducer:
+            if run.flags["delay_penalty"]:
+                logger.warning("--delay-penalty has no effect, as it acts on the transducer's losses.")
+        elif run.is_new and steps and config.ctc_head:
             logger.info("The first %d steps train only the CTC head.", steps)
+        elif run.is_new and steps:
+            logger.warning(
+                "--ctc-first-steps has no effect without a CTC head. On little speech, the transducer may then learn "
+                "to emit its tokens late; --use-ctc true prevents that."
+            )
 
     def recognise(self, weights: Mapping[str, Tensor], flags: Mapping[str, Any]) -> ZipformerConfig | None:
         return ZipformerConfig(**exchange.settings_of(weights, flags)) if exchange.has_icefall_names(weights) else None

@@ -77,7 +77,7 @@ def test_published_models_have_icefalls_parameters_and_are_recognised_without_fl
 
 def test_unusual_heads_are_not_guessed():
     weights = to_icefall(make_model().state_dict())
-    with pytest.raises(UserError, match="num_heads"):
+    with pytest.raises(UserError, match="--num-heads"):
         model_config({"model": weights})
     assert model_config({"model": weights, "num_heads": "2,3,2"}).query_head_dim == "8,6,8"
 

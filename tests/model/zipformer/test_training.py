@@ -1,5 +1,6 @@
 """A Zipformer in the real trainer, and in the commands that follow it."""
 
+import json
 import runpy
 import shlex
 import shutil
@@ -18,6 +19,7 @@ from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.model.zipformer.exchange import to_icefall
 from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.plan import plan_run
+from tests.data.corpus import word_tokenizer
 from tests.model.zipformer.helpers import make_features, make_model
 from tests.training.runs import ROOT, finish, start_process
 
@@ -51,6 +53,23 @@ def test_the_transducer_waits_for_ctc_and_its_entry_is_no_incident(tones, tmp_pa
     assert torch.equal(first[joiner], second[joiner]) and not torch.equal(first[ctc], second[ctc])
     assert not torch.equal(second[joiner], third[joiner]) and read_incidents(unbroken) == []
     assert (third["simple_am_proj.weight"] - second[ctc]).norm() < 0.05 * second[ctc].norm()
+
+
+def test_a_transducer_that_is_still_untrained_is_named_and_never_the_best(tones, tmp_path, unbroken, capsys):
+    assert main(["train", *folders(tones, tmp_path), *RUN.split(), "--ctc-first-steps", "99", "--num-epochs", "1"]) == 0
+    assert "still untrained" in capsys.readouterr().err and not list(tmp_path.glob("best-*"))
+    for exp_dir, warns in ((tmp_path, True), (unbroken, False)):
+        assert main(["export", "--exp-dir", str(exp_dir), "--onnx", "false", "--out-dir", str(tmp_path / "out")]) == 0
+        assert ("Its transducer gives nonsense" in capsys.readouterr().err) is warns
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [("--use-transducer 0 --delay-penalty 0.1", "--delay-penalty"), ("--use-ctc 0", "--ctc-first-steps")],
+)
+def test_a_flag_without_effect_is_named(tones, tmp_path, capsys, flags, named):
+    assert main(["train", *folders(tones, tmp_path), *RUN.split(), *flags.split(), "--max-steps", "1"]) == 0
+    assert f"{named} has no effect" in capsys.readouterr().err
 
 
 def test_the_simple_loss_is_trained_only_after_the_band_has_followed_ctc(tones, tmp_path):
@@ -125,6 +144,25 @@ def test_icefalls_commands_for_cr_ctc_alone(tones, tmp_path, monkeypatch, capsys
     exported = read_checkpoint(tmp_path / "export" / "pretrained-icefall.pt")["model"]
     write_checkpoint(tmp_path / "theirs.pt", {"model": exported})
     assert not load_model(tmp_path / "theirs.pt").config.use_transducer
+
+
+def test_icefalls_offline_export_has_no_chunks_and_results_record_theirs(tones, unbroken, tmp_path, monkeypatch):
+    chosen = f"--checkpoint {unbroken / 'epoch-2.pt'} --chunk-size 16,32,64,-1"
+    assert run_script(monkeypatch, "export-onnx.py", f"{chosen} --out-dir {tmp_path} --int8 0 --jit 0") == 0
+    assert json.loads((tmp_path / "export.json").read_text())["chunk_size"] == -1
+    search = f"--data-dir {tones} --exp-dir {tmp_path} --decoding-method=ctc-greedy-search --hlg-scale 0.6"
+    assert run_script(monkeypatch, "ctc_decode.py", f"{chosen} {search}") == 0
+    assert json.loads(next(tmp_path.glob("*/scores-*.json")).read_text())["chunk_size"] == 8
+
+
+def test_heads_that_the_shapes_leave_in_doubt_can_be_typed(tmp_path, capsys):
+    model = make_model(num_heads="2", query_head_dim="64", value_head_dim="24", pos_head_dim="4", vocab_size=9)
+    write_checkpoint(theirs := tmp_path / "theirs.pt", {"model": to_icefall(model.state_dict())})
+    (tmp_path / "bpe.model").write_bytes(word_tokenizer().to_bytes())
+    assert main(["export", "--checkpoint", str(theirs), "--onnx", "false"]) == 0
+    assert "is taken to have 4 heads" in capsys.readouterr().err
+    assert main(["export", "--checkpoint", str(theirs), "--onnx", "false", "--num-heads", "2"]) == 0
+    assert load_model(tmp_path / "export" / "pretrained.pt").config.per_stack("query_head_dim") == [64] * 3
 
 
 def test_decoding_does_not_depend_on_the_batch():
