@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import random
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -146,7 +147,12 @@ def run_drill(drill: DrillConfig, flags: Mapping[str, Any], recipe: Mapping[str,
 def schedule_faults(drill: DrillConfig, config: TrainConfig) -> list[Fault]:
     """One fault at a step at most, in the order of their steps."""
     loader = TrainLoader(PreparedData(config.data), config.data, seed=config.seed, world_size=config.world_size)
-    return Schedule(config, loader.num_batches, random.Random(drill.fault_seed)).fill(drill.faults, drill.process_share)
+    schedule = Schedule(config, loader.num_batches, random.Random(drill.fault_seed))
+    faults = schedule.fill(drill.faults, drill.process_share)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        return faults
+    logger.warning("Under nohup a run rightly ignores SIGHUP, so the drill sends SIGTERM in its place.")
+    return [dataclasses.replace(fault, name="sigterm") if fault.name == "sighup" else fault for fault in faults]
 
 
 def _run(config: TrainConfig, injector: Injector | None = None) -> Outcome:

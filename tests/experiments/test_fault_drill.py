@@ -1,16 +1,21 @@
+import signal
 from collections import Counter
 
 from icefall_stable.experiments import fault_drill
 from icefall_stable.experiments.fault_drill import DRILL_FLAGS, DrillConfig, run_drill, schedule_faults
 from icefall_stable.experiments.faults import FAULTS, Fault
+from icefall_stable.training.cluster.signals import handled
 from tests.data.corpus import make_prepared
 from tests.training.runs import SMALL, small_config
 
 
 def test_the_schedule_is_seeded_and_has_every_kind_on_both_ranks(tones, tmp_path):
     config = small_config(tones, tmp_path, num_epochs=80, max_duration=2.0, world_size=2, **DRILL_FLAGS)
-    faults = schedule_faults(DrillConfig(), config)
-    assert faults == schedule_faults(DrillConfig(), config) != schedule_faults(DrillConfig(fault_seed=1), config)
+    with handled([signal.SIGHUP], signal.SIG_DFL):
+        faults = schedule_faults(DrillConfig(), config)
+        assert faults == schedule_faults(DrillConfig(), config) != schedule_faults(DrillConfig(fault_seed=1), config)
+    with handled([signal.SIGHUP], signal.SIG_IGN):  # as under nohup
+        assert FAULTS.keys() - {fault.name for fault in schedule_faults(DrillConfig(), config)} == {"sighup"}
     assert len({fault.step for fault in faults}) == 120
     assert {fault.name for fault in faults} == FAULTS.keys()
     assert min(Counter(fault.rank for fault in faults).values()) > 40
