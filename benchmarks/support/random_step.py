@@ -10,6 +10,7 @@ import torch
 
 from icefall_stable.data.loading.batch import Batch
 from icefall_stable.errors import UserError
+from icefall_stable.model.encoder import parse_layer_count
 from icefall_stable.model.families import family_in, family_named
 from icefall_stable.model.family import Corpus
 from icefall_stable.model.topology import topology_named
@@ -45,7 +46,10 @@ class RandomStep:
         self.config = config = config_from_values(TrainConfig, flags)
         torch.manual_seed(0)
         model_config = config.model.new_model(shape.vocab_size, config.loss.ctc_loss_scale > 0)
+        layers = parse_layer_count(config.train_encoder_layers)
+        model_config = model_config.for_run(layers, shape.utterances * shape.seconds)
         self.model = Transducer(model_config, topology_named(config.loss.rnnt_type))
+        self.model.encoder.train_top_layers(layers)
         self.training = TrainingStep(self.model.to(device).train(), config)
         self.examples = _random_examples(self.model, shape)
         self._shape, self._draws = shape, random.Random(0)

@@ -28,6 +28,8 @@ _ANCHOR_SECONDS = 16
 _SETTLING = 1.5  # a decoder needs some audio before it is right
 _RESTART_BACK, _RESTART_AHEAD = 1.0, 10.0
 _LONGEST_GAP = 6 * 3600
+# Tags need not be UTF-8. PyAV 19, which needs Python 3.12, accepts them by itself and has no such argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 Opener = Callable[[], Any]  # gives the file anew, with a position of its own
 
@@ -42,7 +44,7 @@ class Tag(NamedTuple):
 
 def open_container(file: Any, ignore_length: bool = False) -> av.container.InputContainer:
     options = _OPTIONS | ({"ignore_length": "1"} if ignore_length else {})
-    return av.open(file, "r", container_options=options, metadata_errors="replace")
+    return av.open(file, "r", container_options=options, **_ANY_TAGS)
 
 
 def list_tracks(container: av.container.InputContainer) -> list[Tag]:
