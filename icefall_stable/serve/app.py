@@ -5,7 +5,9 @@ import logging
 import os
 import signal
 import socket
+import threading
 import time
+from concurrent.futures import Future
 from typing import Any
 
 import uvicorn
@@ -18,7 +20,7 @@ from icefall_stable.decoding.transcribe.transcriber import Transcriber
 from icefall_stable.errors import UserError
 from icefall_stable.serve.access import HEALTH_PATH, Gate, Places, Refusal
 from icefall_stable.serve.config import ServeConfig
-from icefall_stable.serve.engine import Engine
+from icefall_stable.serve.engine import Dropped, Engine
 from icefall_stable.serve.live import MAX_MESSAGE_BYTES, Connection
 from icefall_stable.serve.uploads import Uploads
 
@@ -26,11 +28,27 @@ logger = logging.getLogger(__name__)
 
 
 def serve(transcriber: Transcriber, config: ServeConfig, bound: socket.socket) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the requests in hand are answered."""
+    """Returns after SIGTERM or Ctrl-C, once the requests in hand are answered.
+
+    The model stays in the thread that loaded it. In another, OpenMP would start a second team of threads, and with
+    more threads than cores it lets them fall asleep between any two operations.
+    """
     library_log = logging.getLogger("uvicorn")
     library_log.handlers, library_log.propagate = logging.getLogger("icefall_stable").handlers[:], False
-    with Engine(transcriber) as engine:
-        _Server(engine, config).run([bound])
+    engine, ended = Engine(transcriber), Future[None]()
+    server = _Server(engine, config)
+
+    def listen() -> None:
+        try:
+            ended.set_result(server.run([bound]))
+        except BaseException as error:
+            ended.set_exception(error)
+        engine.stop()
+
+    with server.capture_signals():
+        threading.Thread(target=listen, name="http", daemon=True).start()  # it must not outlive a model that fails
+        engine.run()
+    ended.result()
 
 
 class _Server(uvicorn.Server):
@@ -52,7 +70,7 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: Any) -> None:
         if self.should_exit and sig == signal.SIGINT:
-            os._exit(130)  # cancelling the requests would close files that the model's thread is reading
+            os._exit(130)  # cancelling the requests would close files that the model is reading
         self.should_exit = True
 
     async def startup(self, sockets: Any = None) -> None:
@@ -90,7 +108,7 @@ def _application(engine: Engine, config: ServeConfig, connections: set[Connectio
         with places.take():
             try:
                 return await uploads.answer(request)
-            except ClientDisconnect:
+            except (ClientDisconnect, Dropped):
                 return Response(status_code=400)
             except (Refusal, HTTPException):
                 raise

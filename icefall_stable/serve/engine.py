@@ -1,11 +1,10 @@
-"""The one thread that runs the model. It works in rounds, and each round batches all that is waiting.
+"""The one loop that runs the model. It works in rounds, and each round batches all that is waiting.
 
 Recordings take turns segment by segment, so that a long one holds up no short one, and live audio goes first.
 """
 
 import logging
 import queue
-import threading
 from collections import defaultdict, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -23,6 +22,10 @@ logger = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 150  # of recordings
 _ROUND_SECONDS_BESIDE_STREAMS = 15
+
+
+class Dropped(Exception):
+    """The result of a job whose client has gone."""
 
 
 class Job:
@@ -58,28 +61,24 @@ class Piece:
 
 
 class Engine:
-    """Use it in a `with` block, whose end waits for the round in hand."""
+    """One thread calls `run`, and any other `submit` and `stop`."""
 
     def __init__(self, transcriber: Transcriber) -> None:
         self.transcriber, self.lives = transcriber, set[Live]()
         self._inbox: queue.SimpleQueue[Job | Piece | None] = queue.SimpleQueue()
         self._jobs: deque[Job] = deque()
         self._pieces: list[Piece] = []
-        self._thread, self._stopped = threading.Thread(target=self._work, name="model"), False
+        self._stopped = False
 
-    def __enter__(self) -> "Engine":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def stop(self) -> None:
+        """`run` returns after the round in hand."""
         self._inbox.put(None)
-        self._thread.join()
 
     def submit(self, work: Job | Piece) -> None:
-        work.result.set_running_or_notify_cancel()  # so that only this thread can end it
+        work.result.set_running_or_notify_cancel()  # so that only the engine can end it
         self._inbox.put(work)
 
-    def _work(self) -> None:
+    def run(self) -> None:
         while not self._stopped:
             self._admit(wait=not (self._jobs or self._pieces))
             self._hear_streams()
@@ -133,14 +132,16 @@ class Engine:
             job = self._jobs.popleft()
             if not job.result.done():
                 try:
+                    if job.dropped:
+                        raise Dropped
                     self.transcriber.set_language(job.language)  # one that the model lacks fails only this job
-                    found = None if job.dropped else next(job.segments, None)
+                    found = next(job.segments, None)
                 except Exception as error:
                     job.result.set_exception(error)
                     continue
-                if found:
-                    pools[job.language].append((job, found[1]))
-                    room -= len(found[1].sound)
+                if found and not found.silent:
+                    pools[job.language].append((job, found))
+                room -= len(found.sound) if found else 0  # it takes time to find that there is silence, too
                 (self._jobs if found else ended).append(job)
             self._admit()
         return pools, ended

@@ -13,6 +13,7 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
 
+from icefall_stable.common.console import printable
 from icefall_stable.data.audio import AudioError, AudioFile, open_audio
 from icefall_stable.decoding.transcribe.outputs import FORMATS
 from icefall_stable.decoding.transcribe.recordings import Source
@@ -27,7 +28,8 @@ logger = logging.getLogger(__name__)
 
 _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
 _GRANULARITIES = "timestamp_granularities"
-_WITHOUT_EFFECT = ("prompt", "keywords", "languages", "include", "temperature", "chunking_strategy")
+_FIELDS = {"file", "model", "language", "response_format", "stream", _GRANULARITIES}
+_MOST_MENTIONED = 100
 _NAME = "The file"  # its own name is used for nothing
 
 
@@ -49,6 +51,8 @@ class Uploads:
             with _blaming("file"), await asyncio.to_thread(self._open, upload.file) as audio:
                 transcript = await self._transcribe(audio, wishes.language, request)
                 _check_whole(audio)
+                if audio.note:
+                    logger.info("An upload: %s.", printable(audio.note.partition("; --track")[0]))
         return _render(transcript, wishes, self._engine.transcriber.language)
 
     def _limited(self, request: Request) -> Request:
@@ -76,9 +80,9 @@ class Uploads:
         fields: dict[str, list[str]] = {}
         for name, value in form.multi_items():
             if isinstance(value, str) and value:
-                fields.setdefault(name.partition("[")[0], []).append(value)
-        for name in (fields.keys() & _WITHOUT_EFFECT) - self._mentioned:
-            logger.warning("A request has `%s`, which has no effect here. This is said once.", name)
+                fields.setdefault(name.partition("[")[0][:40], []).append(value)
+        for name in sorted(fields.keys() - _FIELDS - self._mentioned)[: _MOST_MENTIONED - len(self._mentioned)]:
+            logger.warning("A request has `%s`, which has no effect here. This is said once.", printable(name))
             self._mentioned.add(name)
         choices = {"response_format": _FORMATS, _GRANULARITIES: ("word", "segment"), "stream": ("false",)}
         for name, allowed in choices.items():
@@ -88,6 +92,8 @@ class Uploads:
             language = uncased(check_language(fields["language"][0][:40])) if "language" in fields else None
         with_words = "word" in map(str.lower, fields.get(_GRANULARITIES, ()))
         wishes = Wishes(fields.get("response_format", _FORMATS)[0].lower(), language, with_words)
+        if with_words and wishes.form != "verbose_json":
+            raise Refusal(400, "unsupported_value", "Word times need the response_format verbose_json.", _GRANULARITIES)
         if with_words or wishes.form in ("srt", "vtt"):
             with _blaming("response_format"):
                 self._engine.transcriber.check_lattice("word times and subtitles")

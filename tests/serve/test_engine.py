@@ -5,7 +5,7 @@ from icefall_stable import Transcriber
 from icefall_stable.cli.main import main
 from icefall_stable.decoding.transcribe.recordings import open_clip
 from icefall_stable.errors import UserError
-from icefall_stable.serve.engine import Engine, Job
+from icefall_stable.serve.engine import Dropped, Engine, Job
 from tests.decoding.test_published_models import save_lively
 from tests.support.corpus import tone_audio
 from tests.support.pretrained_models import save_tiny_whisper
@@ -25,12 +25,16 @@ def job_of(transcriber, samples, language=None):
 def run_together(transcriber, jobs):
     """Returns the jobs in the order in which they ended."""
     engine, order = Engine(transcriber), []
+
+    def note(job):
+        order.append(job)
+        if len(order) == len(jobs):
+            engine.stop()
+
     for job in jobs:
-        job.result.add_done_callback(lambda _, job=job: order.append(job))
+        job.result.add_done_callback(lambda _, job=job: note(job))
         engine.submit(job)
-    with engine:
-        for job in jobs:
-            job.result.exception(120)
+    engine.run()
     return order
 
 
@@ -52,7 +56,8 @@ def test_what_waits_is_one_batch_without_what_was_dropped(transcriber, monkeypat
     jobs[-1].dropped = True
     run_together(transcriber, jobs)
     assert sizes == [5]
-    assert [job.result.result().text for job in jobs] == [*TEXTS, *TEXTS[:2], ""]
+    assert isinstance(jobs.pop().result.exception(), Dropped)
+    assert [job.result.result().text for job in jobs] == [*TEXTS, *TEXTS[:2]]
 
 
 def test_a_clip_that_breaks_its_batch_fails_alone(transcriber, monkeypatch):
@@ -69,6 +74,15 @@ def test_a_long_recording_holds_up_no_short_one(transcriber, monkeypatch):
     long, short = job_of(transcriber, samples), job_of(transcriber, tone_audio(TEXTS[0]))
     assert run_together(transcriber, [long, short]) == [short, long]
     assert long.result.result().text == transcriber.transcribe(samples).text
+
+
+def test_a_long_silence_holds_up_nothing_either(transcriber, monkeypatch):
+    monkeypatch.setattr("icefall_stable.serve.engine._ROUND_SECONDS", 20)
+    long, short, read = job_of(transcriber, np.zeros(120 * 16000)), job_of(transcriber, tone_audio(TEXTS[0])), []
+    short.result.add_done_callback(lambda _: read.append(long.source.duration))
+    run_together(transcriber, [long, short])
+    assert read[0] <= 45
+    assert (long.result.result().text, long.result.result().silence) == ("", 120)
 
 
 def test_each_request_has_its_own_language(tmp_path):

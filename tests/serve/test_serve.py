@@ -144,15 +144,27 @@ def test_models_and_health(server):
         (encoded(np.full(16000, np.nan), subtype="FLOAT"), {}, "file"),
         (CLIP, {"response_format": "diarized_json"}, "response_format"),
         (CLIP, {"timestamp_granularities": ["letter"]}, "timestamp_granularities"),
+        (CLIP, {"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         (CLIP, {"stream": True}, "stream"),
         (CLIP, {"language": "../klingon"}, "language"),
     ],
-    ids=["empty", "text", "cut", "nan", "format", "granularity", "stream", "language"],
+    ids=["empty", "text", "cut", "nan", "format", "granularity", "words-in-json", "stream", "language"],
 )
 def test_errors_have_openais_form(create, audio, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:
         create(audio, **fields)
     assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
+
+
+def test_what_has_no_effect_is_named_once(server):
+    body = form(CLIP, hotwords="ONE", **{"odd\x1b[2J": "1"})
+    assert [server.call(body)[0] for _ in range(2)] == [200, 200]
+    assert [server.log.read_text().count(text) for text in ("`hotwords`", "`odd\\x1b`", "\x1b")] == [1, 1, 0]
+
+
+def test_a_broken_form_is_the_clients_error(server):
+    for body in (b"", b"no form", form(CLIP)[:-30], form(CLIP)[:-4] + form(CLIP)[17:]):
+        assert server.call(body)[0] == 400
 
 
 def test_a_bad_clip_fails_only_its_own_request(server):
@@ -315,13 +327,18 @@ def test_bad_settings_are_named(server):
 
 @pytest.fixture
 def doomed(steered, tmp_path):
-    with serving(tmp_path / "log", *steered[:2]) as server:
+    """It runs the causal model's export."""
+    assert main(["export", *steered[:2], "--out-dir", str(tmp_path / "export")]) == 0
+    with serving(tmp_path / "log", "--checkpoint", tmp_path / "export", "--onnx", "int8") as server:
         yield server
 
 
-def test_sigterm_finishes_what_is_in_hand(doomed):
-    body = form(CLIP)
-    expected = doomed.call(body)[2]
+def test_an_export_is_served_from_onnx_and_sigterm_finishes_what_is_in_hand(doomed, tmp_path):
+    body, transcriber = form(CLIP), Transcriber(tmp_path / "export", onnx="int8")
+    (stream := transcriber.stream()).accept(talk())
+    assert lines_of(heard(doomed, talk())) == [line.text for line in stream.finish().segments] != []
+    assert json.loads(expected := doomed.call(body)[2])["text"] == transcriber.transcribe(tone_audio(TEXT)).text != ""
+    assert json.loads(doomed.call(path="/v1/models")[2])["data"][0]["id"] == "pretrained-onnx-int8"
     with doomed.begun(body, 1000) as upload, doomed.live() as live:
         send(live, tone_audio("ONE TWO THREE"))
         assert not json.loads(live.recv(60))["is_final"]

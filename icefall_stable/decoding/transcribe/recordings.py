@@ -60,13 +60,16 @@ class Source:
 
     def speech(self, config: SegmentConfig, rejoin: bool = False) -> Iterator[tuple["Source", Segment]]:
         """The segments that may hold speech, as `in_pools` takes them."""
+        return ((self, segment) for segment in self.segments(config, rejoin) if not segment.silent)
+
+    def segments(self, config: SegmentConfig, rejoin: bool = False) -> Iterator[Segment]:
+        """The silent ones too."""
         segments = split_at_pauses(map(self._finite, stream_sounds(self.samples)), config)
         for segment in rejoined(segments, config) if rejoin else segments:
             start, self.duration = segment.seconds
             if segment.silent:
                 self.silence = round(self.silence + self.duration - start, 2)
-            else:
-                yield self, segment
+            yield segment
 
     def _finite(self, sound: Sound) -> Sound:
         if not np.isfinite(sound.fbank).all():

@@ -174,7 +174,7 @@ class Transcriber:
             for source in sources:
                 parts[source] = []
                 try:
-                    yield from self.segments(source)
+                    yield from source.speech(self._segment_config, self._is_published)
                 except AudioError as error:
                     parts[source].append(Failure(source.path, str(error)))
 
@@ -184,9 +184,9 @@ class Transcriber:
             yield from (whole(source, parts.pop(source)) for source in list(parts)[:-1])  # the last may go on
         yield from starmap(whole, parts.items())
 
-    def segments(self, source: Source) -> Iterator[tuple[Source, Segment]]:
-        """What `parts` takes. The source is read as they are asked for."""
-        return source.speech(self._segment_config, rejoin=self._is_published)
+    def segments(self, source: Source) -> Iterator[Segment]:
+        """`parts` takes those that are not silent. The source is read as they are asked for."""
+        return source.segments(self._segment_config, self._is_published)
 
     def parts(self, pool: Sequence[tuple[Source, Segment]]) -> list[Transcript | Failure]:
         """Decode segments of any sources, in batches."""
