@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from icefall_stable.checkpoint.contents import DamagedCheckpoint
+from icefall_stable.checkpoint.moved_model import locate_model
 from icefall_stable.checkpoint.outcome import AVERAGE, BEST_WER_NAME, START, START_NAME, PublishedStart, read_outcome
 from icefall_stable.checkpoint.typed import Checkpoint, Weights
 from icefall_stable.errors import UserError
@@ -90,6 +91,10 @@ def as_run_chose(choice: CheckpointChoice) -> tuple[CheckpointChoice, PublishedS
     """Where `choice` leaves the weights to a run, those of the run's outcome. That may be a published model."""
     is_left = choice.checkpoint is None and not choice.names_span and choice.use_averaged_model
     outcome = read_outcome(choice.exp_dir) if is_left else None
+    needed = outcome.averaged_files if outcome and outcome.chosen == AVERAGE else ()
+    if outcome and (gone := [name for name in needed if not (choice.exp_dir / name).is_file()]):
+        logger.warning("%s is gone, and with it the average that was best on dev.", choice.exp_dir / gone[0])
+        outcome = replace(outcome, chosen=outcome.next_best)
     if outcome is None or outcome.chosen == AVERAGE or (chosen := outcome.candidate(outcome.chosen)) is None:
         return choice, None
     logger.info(
@@ -98,9 +103,11 @@ def as_run_chose(choice: CheckpointChoice) -> tuple[CheckpointChoice, PublishedS
     if chosen.epoch in epoch_checkpoints(choice.exp_dir):
         return replace(choice, epoch=chosen.epoch, avg=1, use_averaged_model=False), None
     if outcome.chosen == START and outcome.published:
-        return replace(choice, checkpoint=outcome.published.address), outcome.published
-    if not (path := choice.exp_dir / (START_NAME if outcome.chosen == START else BEST_WER_NAME)).is_file():
-        raise UserError(f"{choice.exp_dir} hands back {chosen}, but {path} is gone. Give --checkpoint or --epoch.")
+        published = replace(outcome.published, name=locate_model(outcome.published.name, choice.exp_dir))
+        return replace(choice, checkpoint=published.address), published
+    path = choice.exp_dir / (START_NAME if outcome.chosen == START else BEST_WER_NAME)
+    if not path.is_file() or (chosen.epoch and Checkpoint.read(path).epoch != chosen.epoch):
+        raise UserError(f"{choice.exp_dir} hands back {chosen}, but its file is gone. Give --checkpoint or --epoch.")
     return replace(choice, checkpoint=path), None
 
 

@@ -1,6 +1,7 @@
 """A run's `outcome.json`: which model its folder hands back, and the dev error rates behind that choice."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -68,6 +69,8 @@ class Outcome:
     candidates: list[Candidate]
     change: Change | None = None
     published: PublishedStart | None = None  # otherwise the start, if there is one, is START_NAME
+    averaged_files: Sequence[str] = ()  # without all of these, the average is not the one that was scored
+    next_best: str = AVERAGE  # what is then chosen
 
     def candidate(self, kind: str) -> Candidate | None:
         return next((one for one in self.candidates if one.kind == kind), None)
@@ -84,7 +87,9 @@ class Outcome:
         use = f"decode, transcribe and export use {chosen}"
         if chosen is not start:
             return [*lines, f"{use}."]
-        why = "Training has gained nothing that the dev set can show" if self.change else "No epoch has been scored yet"
+        count = sum(int(one["utterances"]) for one in chosen.sets.values())
+        nothing = f"Training has gained nothing that {count} dev utterance{'s' * (count > 1)} can show"
+        why = nothing if self.change else "No epoch has been scored yet"
         return [*lines, f"{why}, so {use}. --epoch or --avg gives the trained weights all the same."]
 
     def _before_and_after(self, start: Candidate, after: Candidate, change: Change) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from icefall_stable.checkpoint.averaging import newest_checkpoint
 from icefall_stable.checkpoint.migrations import unapplied_flags
+from icefall_stable.checkpoint.moved_model import FLAGS_FILE
 from icefall_stable.checkpoint.training_data import TrainingData, find_moved_data
 from icefall_stable.checkpoint.typed import Checkpoint
 from icefall_stable.common.files import write_json
@@ -20,7 +21,6 @@ from icefall_stable.options import Flags, flag_name
 
 logger = logging.getLogger(__name__)
 
-FLAGS_FILE = "train-flags.json"
 FLAGS_VERSION = 2
 
 _DATA_FOLDERS = ("data_dir", "manifest_dir")

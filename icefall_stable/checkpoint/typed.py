@@ -14,6 +14,7 @@ from torch import Tensor
 
 from icefall_stable.checkpoint.contents import read_checkpoint, write_checkpoint
 from icefall_stable.checkpoint.migrations import FORMAT_VERSION, is_state_dict, upgraded
+from icefall_stable.checkpoint.moved_model import locate_model
 from icefall_stable.errors import UserError
 from icefall_stable.icefall import checkpoint_keys as keys
 from icefall_stable.model.families import FAMILIES, family_named
@@ -154,7 +155,10 @@ class Checkpoint:
             try:
                 if not self.is_icefalls:
                     config_class = family_named(self.entries.get("encoder")).options_class.config_class
-                    return config_class(**self.entries["model_config"])
+                    values = {**self.entries["model_config"]}
+                    if self.path and "pretrained" in values:
+                        values["pretrained"] = locate_model(values["pretrained"], self.path.parent)
+                    return config_class(**values)
                 for family in FAMILIES.values():
                     if config := family.recognise(_checked(self.stored_weights), self.flags):
                         return config

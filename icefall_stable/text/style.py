@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from icefall_stable.text.normalization import normalize_text, uncased
+from icefall_stable.text.normalization import normalize_text, uncased, without_style
 
 _MARKS = ".,;:?!…"
 STOPS = (".", "?", "!")
@@ -37,7 +37,7 @@ def restyle(text: str, heard: str, language: str, by_sound: bool = False) -> str
 def spoken(text: str, language: str) -> tuple[str, ...]:
     """Its words without their style."""
     if language == "none":
-        return tuple(re.findall(r"[^\W_]+(?:'[^\W_]+)*", text.casefold().replace("’", "'")))
+        return tuple(without_style(text).split())
     return tuple(normalize_text(text, uncased(language)).split())
 
 

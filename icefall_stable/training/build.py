@@ -63,7 +63,7 @@ def build_trainer(context: RunContext, start: Start) -> Trainer:
     )
     provenance, snapshots = Provenance(context, model, tokenizer.to_bytes(), data.language), Snapshots(step)
     chooser = Chooser(context, evaluator, model, position)
-    chooser.given = None if start.resumes else starting_model(model, tokenizer, start, data.language)
+    chooser.given = None if start.resumes else starting_model(config, model, tokenizer, start, data.language)
     training_data, changes = _record_training_data(data, tokenizer, start)
 
     resumed = start.checkpoint if start.resumes else Checkpoint()

@@ -5,13 +5,14 @@ earlier one only if its gain on the dev sets is more than their noise explains.
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
+from itertools import chain, dropwhile
 from statistics import fmean
 
-from icefall_stable.checkpoint.averaging import CheckpointChoice, averaged_weights, has_checkpoints
+from icefall_stable.checkpoint.averaging import CheckpointChoice, averaged_weights, epoch_checkpoints, has_checkpoints
 from icefall_stable.checkpoint.outcome import (
     AVERAGE,
     EPOCH,
@@ -26,6 +27,7 @@ from icefall_stable.checkpoint.outcome import (
 )
 from icefall_stable.checkpoint.trained import open_any
 from icefall_stable.checkpoint.typed import Checkpoint, State, Weights
+from icefall_stable.common.console import printable
 from icefall_stable.decoding.scoring.rates import Score, compare_errors
 from icefall_stable.errors import UserError
 from icefall_stable.model.published import WhisperText
@@ -42,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 _SIGNIFICANT = 0.05
 _ONE_STANDARD_ERROR = 0.32  # the chance that decides between two trained candidates, where less is at stake
-_FEWEST_FOR_A_TEST = 6  # with fewer utterances, no difference can be significant
+_FEWEST_FOR_A_TEST = 6  # no test over fewer utterances is significant, so their single errors are counted
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Scored:
     sets: dict[str, dict[str, float]]
     errors: dict[str, list[int]]
     counts: dict[str, list[int]]
+    failed: Sequence[int] = ()  # the places of the utterances that could not be decoded
 
     @classmethod
     def of(cls, scores: Mapping[str, Score], kind: str, name: str, epoch: int | None = None) -> "Scored | None":
@@ -72,7 +75,10 @@ class Scored:
             }
             for what in ("errors", "counts")
         )
-        return cls(kind, name, epoch, any(one.counts_characters for one in scores.values()), sets, errors, counts)
+        results = chain.from_iterable(one.results for one in scores.values())
+        failed = [place for place, result in enumerate(results) if result.failure and result.reference]
+        by_characters = any(one.counts_characters for one in scores.values())
+        return cls(kind, name, epoch, by_characters, sets, errors, counts, failed)
 
     def rate(self, measure: str) -> float:
         return fmean(one[measure] for one in self.sets.values())
@@ -88,11 +94,20 @@ def measure_for(*candidates: Scored) -> str:
 
 
 def change_between(first: Scored, second: Scored, measure: str, level: float = _SIGNIFICANT) -> Change:
-    before, after = first.errors[measure], second.errors[measure]
+    """An utterance that `first` could not decode, as when memory ran out or its file was away, is no gain."""
+    before, after = first.errors[measure], list(second.errors[measure])
+    for place in first.failed:
+        after[place] = before[place]
     found = compare_errors(before, after, first.counts[measure])
-    # The most that a handful of utterances can show is that each of them is better.
-    unanimous = len(before) < _FEWEST_FOR_A_TEST and all(new < old for old, new in zip(before, after, strict=True))
-    return Change(second.kind, found.difference, found.interval, found.p_value, found.p_value < level or unanimous)
+    p_value = found.p_value
+    if len(before) < _FEWEST_FOR_A_TEST and all(new < old for old, new in zip(before, after, strict=True)):
+        p_value = _sign_test(sum(after), sum(before))
+    return Change(second.kind, found.difference, found.interval, p_value, p_value < level)
+
+
+def _sign_test(fewer: int, more: int) -> float:
+    """The chance that two equal models share their errors so unevenly."""
+    return min(1.0, 2 * sum(math.comb(fewer + more, count) for count in range(fewer + 1)) / 2 ** (fewer + more))
 
 
 def decide(start: Scored | None, trained: list[Scored], measure: str) -> tuple[Scored, Change | None]:
@@ -126,6 +141,7 @@ class Chooser:
         self.given: StartingModel | None = None
         self.scored: dict[str, Scored] = {}  # "start", and the "best" and the "last" epoch
         self.outcome: Outcome | None = None
+        self.averaged_files: list[str] = []
 
     @property
     def start(self) -> Scored | None:
@@ -150,10 +166,15 @@ class Chooser:
             self.scored["start"] = start
             for name, one in start.sets.items():
                 logger.info("Before training, %s: WER %.2f%%, CER %.2f%%", name, one["wer"], one["cer"])
+            if start.failed:
+                notice = "The starting model could not decode %d dev utterance(s), so no gain on those will count."
+                logger.warning(notice, len(start.failed))
 
-    def note_epoch(self, epoch: int, scores: Mapping[str, Score], is_best: bool) -> None:
+    def note_epoch(self, epoch: int, scores: Mapping[str, Score]) -> None:
         if scored := Scored.of(scores, EPOCH, f"epoch-{epoch}", epoch):
-            self.scored |= dict.fromkeys(("last", "best") if is_best else ("last",), scored)
+            best = self.scored.get("best", scored)
+            measure = measure_for(best, scored)
+            self.scored |= {"last": scored, "best": min(best, scored, key=lambda one: one.rate(measure))}
 
     def reason_to_stop(self, finished_epochs: int) -> str | None:
         """A run that has not overtaken its start, and is not getting better either, is not worth the wait."""
@@ -169,7 +190,7 @@ class Chooser:
         return (
             f"none of {finished_epochs} epochs has improved on the starting model's dev {measure.upper()} of "
             f"{start.rate(measure):.2f}%. Check the labels with `check-data --checkpoint`, or try a lower "
-            "--initial-lr; a higher --early-stop-patience trains on"
+            "--initial-lr in a new --exp-dir; a higher --early-stop-patience trains on"
         )
 
     def score_average(self, tokenizer: Tokenizer) -> Scored | None:
@@ -177,7 +198,7 @@ class Chooser:
         found = self.ranks.from_leader(self._read_average) if self.evaluator.sets else None
         if found is None:
             return None
-        (name, weights), last = found, self.scored.get("last")
+        (name, weights, self.averaged_files), last = found, self.scored.get("last")
         is_scored = last and self.position.batch == 0 and last.epoch == self.position.epoch - 1
         if last and is_scored and all(one.cpu().equal(weights[key]) for key, one in self.model.state_dict().items()):
             return replace(last, kind=AVERAGE, name=name, epoch=None)
@@ -196,6 +217,9 @@ class Chooser:
             winner, change = decide(start, trained, measure)
             facts = [one.candidate(measure) for one in listed], change, self.given.published if self.given else None
             self.outcome = Outcome(winner.kind, average is not None, self.position.step, measure.upper(), *facts)
+            if start and average:
+                next_best = decide(start, [best] if best else [], measure)[0].kind
+                self.outcome = replace(self.outcome, averaged_files=self.averaged_files, next_best=next_best)
         self.write()
 
     def write(self) -> None:
@@ -218,6 +242,15 @@ class Chooser:
     def report(self) -> None:
         for line in self.outcome.lines() if self.outcome else ():
             logger.log(logging.WARNING if line.startswith("Training has gained") else logging.INFO, "%s", line)
+        self.warn_if_unchecked()
+
+    def warn_if_unchecked(self) -> None:
+        if self.given and not self.start:
+            remedy = "Compare the two with `decode`" + ", or prepare with --dev-source" * (not self.evaluator.sets)
+            logger.warning(
+                "No dev set compares this run with %s, so the model that it hands back may be worse. %s.",
+                *(printable(self.given.name), remedy),
+            )
 
     def save(self, checkpoint: Checkpoint) -> None:
         given: State | None = self.given and asdict(replace(self.given, checkpoint=None))  # type: ignore[assignment]
@@ -253,7 +286,8 @@ class Chooser:
         logger.warning("%s is gone, so the run cannot be compared with its start on these dev sets.", path)
         return None
 
-    def _read_average(self) -> tuple[str, Weights] | None:
+    def _read_average(self) -> tuple[str, Weights, list[str]] | None:
+        """Its name, its weights, and the files that decide its span."""
         if not has_checkpoints(self.journal.exp_dir):
             return None
         try:
@@ -261,7 +295,9 @@ class Chooser:
         except UserError as error:
             logger.warning("The averaged weights cannot be scored. %s", error)
             return None
-        return found.name, found.weights
+        epochs = epoch_checkpoints(self.journal.exp_dir).values()
+        span = dropwhile(lambda path: path != found.sources[0], epochs)
+        return found.name, found.weights, sorted({path.name for path in (*found.sources, *span)})
 
 
 @contextmanager

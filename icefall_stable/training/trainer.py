@@ -82,12 +82,18 @@ class Trainer:
         start = self.chooser.score_start(self.tokenizer)
         self._stop_on(self.ranks.gather(self.stop_signal.number))
         self.chooser.keep_start(start)
+        self.chooser.warn_if_unchecked()
         self.chooser.choose()
 
     def style_labels(self) -> None:
         if isinstance(self.tokenizer, Labels) and self.position.epoch <= self.config.num_epochs:
             texts_key = ascii(sorted(self.training_data.splits.items())).encode()
-            style_labels(self.context, self.model, self.tokenizer, texts_key, self._stop_on)
+            try:
+                style_labels(self.context, self.model, self.tokenizer, texts_key, self._stop_on)
+            except Interrupted:
+                if self.position.step == 0:  # or else the next start would lack the run's flags and the start's scores
+                    self.saver.save("checkpoint-0.pt")
+                raise
 
     def lower_learning_rate(self, reason: str, healthy_step: int) -> None:
         self.step.lr_factor *= self.config.safety.rollback_lr_factor
@@ -198,7 +204,7 @@ class Trainer:
             # While the guard is in doubt, the epoch's file gets other weights than those that were scored.
             scored = Evaluation(evaluation.totals) if self.step.guard.unhealthy_steps else evaluation
             self.best.note(finished, position.epoch_totals, scored.totals, scored.error_rate)
-            self.chooser.note_epoch(finished, scored.scores, is_best=self.best.wer.epoch == finished)
+            self.chooser.note_epoch(finished, scored.scores)
         position.start_epoch(finished + 1)
         self.save_epoch(finished)
         self.chooser.choose()

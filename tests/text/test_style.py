@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from icefall_stable.text.normalization import normalize_text
-from icefall_stable.text.style import restyle, styled_spans
+from icefall_stable.text.style import restyle, spoken, styled_spans
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,11 @@ def test_a_text_takes_the_models_style_and_keeps_its_words(text, heard, expected
 )
 def test_by_sound_other_spaces_and_readings_of_digits_agree_too(text, heard, language, expected):
     assert restyle(text, heard, language, by_sound=True) == expected
+
+
+def test_without_a_language_vowel_signs_still_tell_words_apart():
+    assert spoken("മരം കേറ്റം.", "none") == ("മരം", "കേറ്റം")
+    assert restyle("वह काम है", "वह काम हो।", "none").startswith("वह काम है")
 
 
 SAMPLE = "The cat, I Mr. Dr. St. 2 2. 1990 $5 million. forty two - [noise] it's A."

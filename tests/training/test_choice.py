@@ -3,18 +3,20 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from icefall_stable.checkpoint.outcome import AVERAGE, EPOCH, START, read_outcome
+from icefall_stable.checkpoint.outcome import AVERAGE, EPOCH, START, read_outcome, write_outcome
 from icefall_stable.checkpoint.trained import open_model
 from icefall_stable.checkpoint.typed import Checkpoint
 from icefall_stable.cli.main import main
 from icefall_stable.decoding.scoring.rates import Result, score_results
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.features.fbank import compute_fbank
-from icefall_stable.training.choice import Scored, decide, measure_for
+from icefall_stable.training.choice import Chooser, Scored, decide, measure_for
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
 from icefall_stable.training.trainer import TrainingStopped
@@ -39,6 +41,9 @@ def scored(kind, errors, words=10):
         ([2] * 20, [1] * 20, [0] * 4 + [1] * 16, EPOCH),
         ([2] * 20, [3] * 20, [1] * 20, EPOCH),
         ([5] * 3, [1] * 3, [1] * 3, AVERAGE),  # all that three utterances can show
+        ([2], [1], [1], START),
+        ([1] * 3, [0] * 3, [0] * 3, START),
+        ([10], [1], [1], AVERAGE),
         (None, [2] * 20, [2] * 20, AVERAGE),
         (None, [5] * 20, [2] * 20, EPOCH),
     ],
@@ -56,6 +61,20 @@ def test_of_equal_models_the_luckiest_seldom_replaces_the_start():
         trained = [scored(AVERAGE, average), scored(EPOCH, min(epochs, key=sum))]
         wins += decide(scored(START, start), trained, "wer")[0].kind != START
     assert wins <= 1  # the lowest rate alone would replace it six times in seven
+
+
+def test_utterances_that_the_start_could_not_decode_are_no_gain():
+    results = [Result(f"u{n:03}", "A " * 10, "" if n < 10 else "A " * 10, "no memory" * (n < 10)) for n in range(20)]
+    start = Scored.of({"dev": score_results(results)}, START, START)
+    assert decide(start, [scored(AVERAGE, [1] * 20)], "wer")[0] is start
+    assert decide(scored(START, [10] * 10 + [0] * 10), [scored(AVERAGE, [1] * 20)], "wer")[0].kind == AVERAGE
+
+
+def test_the_best_epoch_is_found_by_characters_while_all_words_are_wrong():
+    chooser = Chooser(Mock(), Mock(), Mock(), Mock())
+    for epoch, heard in enumerate(["", "ABCX EFGX Y", "AXXX EXXX"], start=1):
+        chooser.note_epoch(epoch, {"dev": score_results([Result("u", "ABCD EFGH", heard)])})
+    assert (chooser.scored["best"].epoch, chooser.scored["last"].epoch) == (2, 3)
 
 
 def test_characters_decide_where_nearly_all_words_are_wrong():
@@ -118,6 +137,13 @@ def test_a_run_at_a_hundred_times_the_rate_hands_back_its_start(corpora, tone_ch
     assert "export use the starting model" in log_text(tmp_path)
 
 
+def test_a_run_without_a_dev_set_says_first_and_last_that_it_is_unchecked(tone_checkpoint, tmp_path):
+    cuts = [("u", "ONE TWO", compute_fbank(tone_audio("ONE TWO")).numpy())]
+    tune(write_prepared(tmp_path / "data", {"train": cuts}), tmp_path / "exp", tone_checkpoint, max_steps=1)
+    before, after = log_text(tmp_path / "exp").split("Done after")
+    assert "may be worse" in before and "may be worse" in after
+
+
 def test_an_interrupted_run_hands_back_what_was_scored_and_a_finished_one_its_gain(corpora, tone_model, tmp_path):
     deaf = Checkpoint.of_model(tone_model, word_tokenizer().to_bytes(), "en")
     deaf.stored_weights["joiner.output_linear.bias"] = deaf.weights["joiner.output_linear.bias"].clone()
@@ -135,6 +161,15 @@ def test_an_interrupted_run_hands_back_what_was_scored_and_a_finished_one_its_ga
     assert outcome.finished and outcome.chosen != START and outcome.change.significant
     assert outcome.candidate(outcome.chosen).rate < outcome.candidate(START).rate / 2
     assert open_model(exp).name.startswith(outcome.candidate(outcome.chosen).name)
+
+    # The last epoch alone was not what won, so it must not stand in for an average whose files were deleted.
+    assert outcome.next_best == EPOCH and "epoch-4.pt" in outcome.averaged_files
+    write_outcome(exp, replace(outcome, chosen=AVERAGE))
+    (exp / outcome.averaged_files[0]).unlink()
+    best = Checkpoint.read(exp / "best-valid-wer.pt").weights
+    assert flat_weights(open_model(exp).model.state_dict()).equal(flat_weights(best))
+    write_outcome(exp, replace(outcome, chosen=AVERAGE, next_best=START))
+    assert open_model(exp).name == "start"
 
     (exp / "outcome.json").write_text('{"format_version": 1')
     with pytest.raises(UserError, match=r"outcome\.json is damaged.*--epoch"):

@@ -207,7 +207,7 @@ class PretrainedFamily(Family):
         self, model: Transducer, trained: TransducerConfig, tokenizer: Tokenizer, folder: Path
     ) -> None:
         assert isinstance(trained, PretrainedConfig)
-        if trained.whole and trained.keep_decoder and not trained.self_contained:
+        if trained.whole and not trained.self_contained:
             write_merged(model, trained, tokenizer, folder)
 
     def onnx_format(self, model: Transducer, streaming: bool, ctc: bool) -> OnnxFormat:
@@ -271,7 +271,8 @@ def _open_cache(config: PretrainedConfig, encoder: PretrainedEncoder, run: Run) 
         return None
     if names := _augmenting_flags(run.flags):
         message = "The audio differs in each epoch (%s), so the frozen layers' outputs are not cached."
-        logger.info(message, ", ".join(map(flag_name, names)))
+        if any(stages):  # and not only the layer that subsamples
+            logger.info(message, ", ".join(map(flag_name, names)))
         return None
     logger.info(
         "The audio is not augmented, so that the frozen layers' outputs can be cached. Any augmentation that you ask "

@@ -51,13 +51,17 @@ def describe_run(
     with losses.use_backend(config.loss.loss_backend):
         backend = losses.backend_name(device)
     size = f"Model: {sum(one.numel() for one in model.parameters()):,} parameters"
+    size += " besides the frozen published ones" * (model.config.base is not None)
     logger.info("%s, %s", size, model.config, extra=briefly(size))
     logger.info("Device: %s; ranks: %d; loss back end: %s", device, context.ranks.world_size, backend)
     tf32 = ", with TF32 for float32 products" if device.type == "cuda" else ""
     logger.info("Precision: %s%s", config.optim.precision, tf32)
     logger.info("An epoch has %d steps and %.2f hours.", loader.num_batches, epoch_seconds(data) / 3600)
     for group in loader.excluded:
-        logger.warning("%s", group)
+        if group.kind == "speed-copy":  # no speech is lost, and a CPU leaves them out by default
+            logger.info("%d speed-perturbed copies are left out; --speed-copies true trains on them too.", group.count)
+        else:
+            logger.warning("%s", group)
     if position.epoch > config.num_epochs:
         logger.info("All %d epochs are done already. Raise --num-epochs to train on.", position.epoch - 1)
     elif position.last_step(config.num_epochs) < 2 * config.loss.warm_step and not config.max_steps:

@@ -113,7 +113,9 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start, world_s
     return model
 
 
-def starting_model(model: Transducer, tokenizer: Tokenizer, start: Start, language: str) -> StartingModel | None:
+def starting_model(
+    config: TrainConfig, model: Transducer, tokenizer: Tokenizer, start: Start, language: str
+) -> StartingModel | None:
     """What a new run must beat: the published model as it comes, or that of --init-from with its own tokens."""
     if start.path is None and (origin := model.config.origin):
         is_whole = model.config.published_tokens > 0
@@ -122,7 +124,8 @@ def starting_model(model: Transducer, tokenizer: Tokenizer, start: Start, langua
     if start.path is None or own is None:
         return None
     given = start.checkpoint
-    checkpoint = Checkpoint.of_model(given.build_model(), own, given.language)
+    stored = config.model.stored_model(given.model_config, start.path)  # the flags may say where its files are now
+    checkpoint = Checkpoint.of_model(given.build_model(config=stored), own, given.language)
     checkpoint.training_data = given.training_data
     return StartingModel(str(start.path), not start.has_new_tokens, checkpoint)
 

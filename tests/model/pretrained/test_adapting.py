@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 
 import pytest
@@ -169,7 +170,8 @@ def test_labels_take_the_models_style_once_and_a_broken_run_resumes_exactly(adap
         adapt_in("broken", parakeet, num_epochs=2)
     with (whole.with_name("broken") / styling.LABELS_FILE).open("a") as file:
         file.write('{"cut sh')
-    adapt_in("broken", parakeet, num_epochs=2, max_steps=3)
+    adapt_in("broken", num_epochs=2, max_steps=3)  # without --pretrained, which the run has stored
+    assert log_text(whole.with_name("broken")).count("as it comes on the dev sets") == 1
     assert_identical(whole / "epoch-2.pt", adapt_in("broken", num_epochs=2) / "epoch-2.pt")
     assert len(heard) == 2 * count
 
@@ -205,6 +207,50 @@ def test_a_run_that_gains_nothing_hands_back_the_published_model(adapt_in, parak
     opened = open_model(exp)
     assert opened.folder == exp and opened.model.config.lora_rank == 0
     assert logits(opened.model).equal(logits(load_model(parakeet)))
+
+
+@pytest.fixture(scope="module")
+def mastered(tone_recordings, tmp_path_factory):
+    """A published model, and corpora whose dev texts are what it hears: one with such labels, and one shuffled."""
+    folder = tmp_path_factory.mktemp("mastered")
+    model, paths = save_tiny_model(folder / "model", "wav2vec2"), sorted(tone_recordings.parent.glob("*.wav"))[:16]
+    transcriber = Transcriber(model)
+    texts = [transcriber.transcribe(path).text for path in paths]
+    for name, labels in {"right": texts, "shuffled": [*texts[1:8], texts[0], *texts[8:]]}.items():
+        rows = zip(map(str, paths), labels, ["train"] * 8 + ["dev"] * 8, strict=True)
+        (table := folder / f"{name}.csv").write_text("\n".join(map(",".join, [("audio", "text", "split"), *rows])))
+        flags = ["--token-type", "char", "--perturb-speed", "0", "--store-features", "0", "--held-out-share", "0"]
+        assert main(["prepare", str(table), "--data-dir", str(folder / name), "--num-jobs", "1", *flags]) == 0
+    return folder
+
+
+@pytest.mark.parametrize(("labels", "rate"), [("shuffled", 4e-4), ("right", 100 * 4e-4)])
+def test_a_run_that_does_harm_stops_early_and_hands_back_the_published_model(adapt_in, mastered, labels, rate):
+    exp = adapt_in("exp", mastered / "model", data_dir=mastered / labels, initial_lr=rate, num_epochs=6)
+    outcome, published = read_outcome(exp), logits(load_model(mastered / "model"))
+    assert outcome.chosen == START and outcome.change.difference > 0 and not (exp / "epoch-6.pt").exists()
+    assert main(["export", "--exp-dir", str(exp), "--onnx", "false"]) == 0
+    for folder in (exp, exp / "export", exp / "export/transformers"):
+        assert logits(open_model(folder).model).equal(published)
+
+
+def test_a_finished_run_follows_its_published_model_to_another_folder(adapt_in, parakeet, tmp_path):
+    first = shutil.copytree(parakeet, tmp_path / "first")
+    exp = adapt_in("exp", first, initial_lr=0.0)
+    moved = first.rename(tmp_path / "moved")
+    assert read_outcome(adapt_in("tuned", moved, init_from=exp / "epoch-1.pt", max_steps=1)).candidate(START)
+    adapt_in("exp", moved)
+    assert {open_model(exp, **flags).model.config.pretrained for flags in ({}, {"epoch": 1})} == {str(moved)}
+
+
+def test_a_project_folder_moves_with_the_published_model_in_it(adapt_in, parakeet, tmp_path, monkeypatch):
+    shutil.copytree(parakeet, tmp_path / "project/parakeet")
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path / "project")
+        adapt_in("project/exp", "parakeet", initial_lr=0.0, max_steps=1)
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    for flags in ({}, {"avg": 1}):
+        assert open_model(moved / "exp", **flags).model.config.pretrained == str(moved / "parakeet")
 
 
 @pytest.mark.parametrize("kind", ["parakeet", "wav2vec2"])
