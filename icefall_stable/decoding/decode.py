@@ -29,7 +29,15 @@ from icefall_stable.decoding.scoring.rates import Result, Score, score_results
 from icefall_stable.decoding.scoring.reports import write_reports
 from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.decoding.search.weights import files_of, load_fusion
-from icefall_stable.decoding.test_sets import TestSet, choose_splits, prepared_set, source_set, split_names
+from icefall_stable.decoding.test_sets import (
+    ANY_LANGUAGE,
+    TestSet,
+    choose_splits,
+    prepared_set,
+    source_set,
+    split_names,
+    sure_reference,
+)
 from icefall_stable.decoding.tune import tune
 from icefall_stable.errors import UserError
 from icefall_stable.features.front_end import FrontEnd
@@ -38,15 +46,13 @@ from icefall_stable.features.speech import SegmentConfig, split_at_pauses
 from icefall_stable.icefall.result_names import result_names
 from icefall_stable.model.published import WhisperText, needs_lattice
 from icefall_stable.options import Flags, Options, config_from_values, config_values, option
-from icefall_stable.text.normalization import check_language, normalize_text, uncased, uncertain_parts, without_style
+from icefall_stable.text.normalization import check_language, normalize_text, uncased, without_style
 from icefall_stable.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 # Attention's memory grows with the square of the length, so longer utterances are decoded in pieces.
 _MAX_WHOLE_SECONDS = 60.0
-
-_ANY_LANGUAGE = "und"  # ISO's code for one that is not known. It drops case and punctuation, and keeps digits.
 
 _NOT_DECODED = "could not be decoded, and their words count as deletions"
 _NOT_READ = "have no sure transcript, and are left out of the score"
@@ -123,6 +129,7 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
         trained = replace(trained, language=check_language(config.language))
     if streams.stream:
         streaming_encoder(trained.model.encoder)  # refuses one that is not causal before any tuning
+    waits = trained.language is not None  # icefall's checkpoints must give icefall's texts
     sets_of = partial(
         open_test_sets, config, trained.model.encoder.front_end, trained.language, trained.tokenizer.is_published
     )
@@ -132,7 +139,7 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
         if config.source:
             logger.warning("The weights are tuned on %s, so its score is too good.", config.source)
         dev_sets = sets_of(data.sets("dev")) if data else test_sets
-        search, fusion = tune(config.search, trained, dev_sets, data)
+        search, fusion = tune(config.search, trained, dev_sets, data, waits)
     else:
         search, fusion = load_fusion(config.search, trained, test_sets[0].language)
     make = partial(StreamingRecognizer, max_utterances=streams.num_decode_streams) if streams.stream else Recognizer
@@ -151,7 +158,8 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
             logger.info("The chunk size is %(chunk_size)d, and the left context %(left_context_frames)d.", chunking)
         for test_set in test_sets:
             delay = DelayMeter(recognizer, trained.tokenizer, test_set.language, word_times)
-            scored = score_set(test_set, SplitDecoder(trained.tokenizer, recognizer, test_set.language, delay))
+            decoder = SplitDecoder(trained.tokenizer, recognizer, test_set.language, delay, waits)
+            scored = score_set(test_set, decoder)
             _comment(test_set, trained, delay, len(scored[test_set.name].results))
             for name, score in scored.items():
                 inputs = {"weights": trained.sources[-1], "data": test_set.origin, **files_of(search)}
@@ -190,7 +198,7 @@ def open_test_sets(
         found = [source_set(config.source, name or None, reading, config.batches, front_end) for name in names or [""]]
     if own_style and not language and any(each.language == "none" for each in found):
         logger.info("Case and punctuation are not scored. With --language, 5 and five would count as one word too.")
-        found = [replace(each, language=_ANY_LANGUAGE) if each.language == "none" else each for each in found]
+        found = [replace(each, language=ANY_LANGUAGE) if each.language == "none" else each for each in found]
     return [replace(test_set, both_sides=bool(config.language), own_style=own_style) for test_set in found]
 
 
@@ -239,12 +247,12 @@ class BatchDecoder(ABC):
 
     def results(self, batch: Batch) -> Iterator[Result]:
         for cut in batch.rejected:
-            yield Result(cut.cut_id, normalize_text(cut.text, self.language), "", f"{cut.kind}: {cut.detail}")
+            yield Result(cut.cut_id, sure_reference(cut.text, self.language)[0], "", f"{cut.kind}: {cut.detail}")
         usable = []
         for (cut_id, text, features), sound in zip(batch.utterances(), batch.sounds, strict=True):
-            reference = normalize_text(text, self.language)
-            if reference != text and self.language != _ANY_LANGUAGE and (parts := uncertain_parts(text, self.language)):
-                yield Result(cut_id, "", "", f"uncertain-text: how {parts[0]!r} is spoken cannot be known")
+            reference, doubt = sure_reference(text, self.language)
+            if doubt:
+                yield Result(cut_id, "", "", doubt)
             elif features.isfinite().all():
                 usable.append(_Usable(cut_id, reference, features, sound))
                 self._seconds += len(features) / self.front_end.frames_per_second
@@ -276,14 +284,20 @@ class TextDecoder(BatchDecoder):
 
 class SplitDecoder(BatchDecoder):
     def __init__(
-        self, tokenizer: Tokenizer, recognizer: Recognizer, language: str, delay: DelayMeter | None = None
+        self,
+        tokenizer: Tokenizer,
+        recognizer: Recognizer,
+        language: str,
+        delay: DelayMeter | None = None,
+        waits_for_last_word: bool = False,
     ) -> None:
         super().__init__(recognizer.front_end, language)
         self.tokenizer, self.recognizer, self.delay = tokenizer, recognizer, delay
+        self._finished = recognizer.with_last_word if waits_for_last_word else lambda features: features
 
     def _texts(self, cuts: Sequence[_Usable]) -> Iterator[str | None]:
         inputs = [self._pieces(*cut) for cut in cuts]
-        found = iter(self.recognizer.recognize([piece for pieces in inputs for piece in pieces]))
+        found = iter(self.recognizer.recognize([self._finished(piece) for pieces in inputs for piece in pieces]))
         for cut, pieces in zip(cuts, inputs, strict=True):
             hypotheses = [each for _ in pieces if (each := next(found)) is not None]
             if self.delay and len(hypotheses) == len(pieces) == 1:

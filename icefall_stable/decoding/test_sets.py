@@ -22,7 +22,9 @@ from icefall_stable.decoding.scoring.readings import as_read
 from icefall_stable.decoding.scoring.transcript_files import warn_of_model_labels
 from icefall_stable.errors import UserError
 from icefall_stable.features.front_end import FrontEnd
-from icefall_stable.text.normalization import normalize_text
+from icefall_stable.text.normalization import normalize_text, uncertain_parts
+
+ANY_LANGUAGE = "und"  # ISO's code for one that is not known. It drops case and punctuation, and keeps digits.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,14 @@ class TestSet:
             return replace(result, hypothesis=as_read(result.hypothesis, result.reference, self.language))
         text = normalize_text(result.hypothesis, self.language) if self.both_sides else result.hypothesis
         return replace(result, hypothesis=text)
+
+
+def sure_reference(text: str, language: str) -> tuple[str, str | None]:
+    """`text` as it is scored. Where that would be a guess, no text and the reason."""
+    reference = normalize_text(text, language)
+    if reference != text and language != ANY_LANGUAGE and (parts := uncertain_parts(text, language)):
+        return "", f"uncertain-text: how {parts[0]!r} is spoken cannot be known"
+    return reference, None
 
 
 def split_names(names: str | None) -> list[str] | None:

@@ -25,9 +25,8 @@ from icefall_stable.decoding.scoring.rates import Result, Score, score_results
 from icefall_stable.decoding.search.config import HOTWORDS_SCORE, LM_SCALE, SearchConfig
 from icefall_stable.decoding.search.searcher import Searcher, suited_search
 from icefall_stable.decoding.search.weights import Scorers, as_flags, check_lodr, weights_of, with_defaults
-from icefall_stable.decoding.test_sets import TestSet
+from icefall_stable.decoding.test_sets import TestSet, sure_reference
 from icefall_stable.errors import UserError
-from icefall_stable.text.normalization import normalize_text
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +63,11 @@ class _Encoded(NamedTuple):
 
 
 def tune(
-    config: SearchConfig, trained: TrainedModel, dev_sets: Sequence[TestSet], data: PreparedData | None
+    config: SearchConfig,
+    trained: TrainedModel,
+    dev_sets: Sequence[TestSet],
+    data: PreparedData | None,
+    waits_for_last_word: bool = False,
 ) -> tuple[SearchConfig, Fusion]:
     """Choose the weights that `config` leaves open, store them beside the checkpoint, and return as `load_fusion`.
 
@@ -80,7 +83,8 @@ def tune(
         scorers.lodr, config = bigram.automaton(), replace(config, lodr=trained.folder / tuned.LODR_NAME)
     check_lodr(config)
     recognizer = Recognizer(trained.model, SearchConfig(tail_padding=config.tail_padding))
-    batches = [batch for each in dev_sets for batch in _encode(each, recognizer, _MAX_DEV_SECONDS / len(dev_sets))]
+    seconds = _MAX_DEV_SECONDS / len(dev_sets)
+    batches = [batch for each in dev_sets for batch in _encode(each, recognizer, seconds, waits_for_last_word)]
     if not batches:
         raise UserError(
             f"No dev utterance is readable and under {_MAX_UTTERANCE_SECONDS} s. Run `icefall-stable check-data`."
@@ -171,16 +175,17 @@ def _setting(config: SearchConfig, point: Point, trained: TrainedModel) -> Searc
     return replace(setting, token_bonus=round((setting.token_bonus or 0) + point.get("token_bonus", 0), 2))
 
 
-def _encode(dev_set: TestSet, recognizer: Recognizer, max_seconds: float) -> Iterator[_Encoded]:
+def _encode(dev_set: TestSet, recognizer: Recognizer, max_seconds: float, waits: bool) -> Iterator[_Encoded]:
     rate = recognizer.front_end.frames_per_second
     longest, seconds, used, left_out = _MAX_UTTERANCE_SECONDS * rate, 0.0, 0, 0
     total = dev_set.seconds and min(dev_set.seconds, max_seconds)
     for batch in track_batches(dev_set.batches(), f"Encoding {dev_set.name}", recognizer.front_end, total):
-        usable = [
-            (normalize_text(text, dev_set.language), features)
-            for _, text, features in batch.utterances()
-            if recognizer.num_frames(len(features)) and len(features) <= longest and features.isfinite().all()
-        ]
+        usable = []
+        for _, text, features in batch.utterances():
+            reference, doubt = sure_reference(text, dev_set.language)
+            fits = recognizer.num_frames(len(features)) and len(features) <= longest
+            if fits and not doubt and features.isfinite().all():
+                usable.append((reference, recognizer.with_last_word(features) if waits else features))
         used, left_out = used + len(usable), left_out + len(batch.rejected) + len(batch.texts) - len(usable)
         if usable:
             encoder_out, lengths = recognizer.encode([features for _, features in usable])
@@ -188,7 +193,7 @@ def _encode(dev_set: TestSet, recognizer: Recognizer, max_seconds: float) -> Ite
         if (seconds := seconds + sum(len(features) for _, features in usable) / rate) > max_seconds:
             logger.info("%s: its first %.0f minutes are enough for tuning.", dev_set.name, seconds / 60)
             break
-    reason = f", without {left_out} that are unreadable, too short or over {_MAX_UTTERANCE_SECONDS} s"
+    reason = f", without {left_out} that are unreadable, too short, over {_MAX_UTTERANCE_SECONDS} s or of unsure text"
     logger.info("%s: tuning on %d utterances%s.", dev_set.name, used, reason if left_out else "")
 
 

@@ -10,6 +10,7 @@ from icefall_stable.checkpoint.contents import read_checkpoint, write_checkpoint
 from icefall_stable.cli.main import main
 from icefall_stable.data.config import CorpusConfig
 from icefall_stable.decoding.decode import DecodeConfig, decode
+from icefall_stable.decoding.recognizer import Recognizer
 from icefall_stable.features.fbank import compute_fbank
 from icefall_stable.text.vocabulary import train_tokenizer
 from tests.support.corpus import tone_audio, word_tokenizer, write_audio, write_prepared
@@ -61,6 +62,14 @@ def test_each_method_writes_icefalls_files(run, exp_dir, capsys, method, part, k
     assert "WER 20.00%" in next(folder.glob(f"log-decode-{suffix}-*")).read_text()
     scores = json.loads((folder / f"scores-test-{suffix}.json").read_text())
     assert scores["model"]["sources"] == ["epoch-1.pt", "epoch-2.pt"]
+
+
+def test_an_utterance_that_ends_in_speech_is_heard_as_transcribe_hears_it(exp_dir, monkeypatch):
+    real, lengths = Recognizer.recognize, []
+    monkeypatch.setattr(Recognizer, "recognize", lambda self, all: lengths.extend(map(len, all)) or real(self, all))
+    clipped, whole = (compute_fbank(tone_audio("TWO SIX")[:end]).numpy() for end in (-5600, None))
+    assert decode_cuts([("a", "TWO SIX", clipped), ("b", "TWO SIX", whole)], exp_dir).wer == 0
+    assert sorted(lengths) == sorted([len(clipped) + 30, len(whole)])
 
 
 def test_icefalls_flags_and_other_splits(run, exp_dir, capsys):

@@ -124,6 +124,14 @@ def test_tuned_weights_reach_transcribe_and_export(corpus, checkpoint, decode, c
     assert weights_of(Transcriber(path, lm=lm)._recognizer.searcher.config) == stored["weights"]
 
 
+def test_no_weight_is_tuned_on_a_guess(checkpoint, tmp_path, caplog):
+    features = compute_fbank(tone_audio("ONE TWO")).numpy()
+    cuts = [("sure", "One, two.", features), ("guess", "extension 1234", features)]
+    flags = "--data-dir", write_prepared(tmp_path / "data", {"dev": cuts, "test": cuts}, "none"), "--exp-dir", tmp_path
+    assert run("decode", "--checkpoint", checkpoint, "--tune", "--beam-size", 2, *flags) == 0
+    assert "tuning on 1 utterances, without 1" in caplog.text and "from 0.00% to 0.00%" in caplog.text
+
+
 def test_tuned_weights_serve_only_their_own_model_and_lm_and_no_run_loses_anothers(
     corpus, checkpoint, decode, monkeypatch, caplog
 ):

@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from icefall_stable.text.vocabulary import train_tokenizer
 from icefall_stable.training.build import shared_by_ranks
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
+from icefall_stable.training.state.initial import check_tokenizer_spells
 from tests.support.corpus import WORDS, make_prepared, read_split, word_tokenizer, write_audio, write_prepared
 from tests.support.runs import command_flags, healthy_cuts, log_text, run
 
@@ -60,6 +62,18 @@ def test_fine_tuning_on_words_that_the_tokenizer_cannot_spell_is_refused_with_a_
         run(german, tmp_path / "exp", init_from=trained)
     remedy = str(refusal.value).split("--bpe-model ")[1].split(",")[0]
     assert kept_layers(trained, german, tmp_path / "exp", bpe_model=remedy) == [ENCODER_LAYER]
+
+
+def test_a_tokenizer_may_miss_one_word_in_a_hundred_and_says_which(tmp_path, caplog):
+    def check(count):
+        cuts = [(str(number), "ONE TWO THREE " + ("TEN" if number < count else "SIX"), None) for number in range(50)]
+        data = PreparedData(CorpusConfig(write_prepared(tmp_path / str(count), {"train": cuts})))
+        check_tokenizer_spells(data, word_tokenizer(), Mock(path=None))
+
+    check(2)
+    assert "cannot spell 2 of 200 words" in caplog.text and "such as TEN" in caplog.text
+    with pytest.raises(UserError, match=r"cannot spell 2% of the words .* such as TEN"):
+        check(3)
 
 
 def test_resuming_on_texts_that_were_normalised_otherwise_is_refused(tmp_path):
