@@ -7,6 +7,8 @@ from pathlib import Path
 
 from icefall_stable.common.text_files import read_text_lines
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
+from icefall_stable.data.corpora.recipe import Recipe
+from icefall_stable.data.preparation.pipeline import prepare
 from icefall_stable.data.records import Corpus, Problem, Record, Utterance
 from icefall_stable.data.sources.paths import find_audio, warn_of_unlisted
 
@@ -37,3 +39,10 @@ def _read(folder: Path) -> Iterator[Record]:
                 yield Problem(path.stem, "duplicate-id", f"{transcription} has {len(found)} different texts for it")
             else:
                 yield Problem(path.stem, "no-text", f"{transcription} has no line that ends in ({path.stem})")
+
+
+RECIPE = Recipe(
+    DownloadConfig,
+    lambda options, config: prepare(an4(options), config),
+    lambda _: {"vocab_size": 100, "held_out_share": 0.108},
+)

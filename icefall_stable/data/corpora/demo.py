@@ -9,10 +9,11 @@ from pathlib import Path
 from icefall_stable.common.files import write_text
 from icefall_stable.common.keys import fingerprint
 from icefall_stable.data.corpora.espeak import Sentence, synthesize
-from icefall_stable.data.preparation.config import PrepareConfig, TokenConfig
+from icefall_stable.data.corpora.recipe import Recipe
+from icefall_stable.data.preparation.config import PrepareConfig
 from icefall_stable.data.preparation.pipeline import prepare
 from icefall_stable.data.records import Corpus, Utterance
-from icefall_stable.options import Options, option
+from icefall_stable.options import Options, config_from_values, option
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +62,9 @@ class DemoConfig(Options):
 
 def prepare_demo(data_dir: str | Path, num_train: int = DemoConfig.num_train) -> Path:
     """Synthesize and prepare the corpus with the recipe's defaults. Returns the prepared folder."""
-    config = PrepareConfig(data_dir=Path(data_dir), perturb_speed=False, tokens=TokenConfig(token_type="word"))
-    prepare(demo(DemoConfig(num_train), config.data_dir), config)
+    options = DemoConfig(num_train)
+    config = config_from_values(PrepareConfig, {**RECIPE.defaults(options), "data_dir": Path(data_dir)})
+    RECIPE.prepare(options, config)
     return config.data_dir
 
 
@@ -103,3 +105,11 @@ def _write_script(num_train: int, folder: Path) -> Iterator[tuple[Utterance, Sen
                 pause_after=generator.uniform(0.15, 0.3),
             )
             yield Utterance(name, sentence.path, text, speaker=voice, split=split), sentence
+
+
+RECIPE = Recipe(
+    DemoConfig,
+    lambda options, config: prepare(demo(options, config.data_dir), config),
+    lambda _: {"token_type": "word", "perturb_speed": False},
+    unused=("uncertain_text", "held_out_share"),
+)

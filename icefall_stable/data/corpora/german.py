@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
+from icefall_stable.data.corpora.recipe import Recipe
+from icefall_stable.data.preparation.pipeline import prepare
 from icefall_stable.data.records import Corpus, Problem, Record, Utterance, in_split
 from icefall_stable.data.sources.paths import find_audio, warn_of_unlisted
 from icefall_stable.data.sources.table import read_ids_and_texts, read_table
@@ -25,10 +27,6 @@ class GermanConfig(Options):
         "kerstin", "kerstin (1.8 h) gets 100 tokens, others 500", choices=("kerstin", "mls", "commonvoice")
     )
     download: DownloadConfig = field(default_factory=DownloadConfig)
-
-    @property
-    def vocab_size(self) -> int:
-        return 100 if self.corpus == "kerstin" else 500
 
 
 def german(config: GermanConfig) -> Corpus:
@@ -87,3 +85,11 @@ def _read_common_voice(folder: Path) -> Iterator[Record]:
     for split in _SPLITS:
         if (path := folder / f"{split}.tsv").is_file():
             yield from in_split(split, read_table(path, folder / "clips"))
+
+
+RECIPE = Recipe(
+    GermanConfig,
+    lambda options, config: prepare(german(options), config),
+    lambda options: {"vocab_size": 100 if options.corpus == "kerstin" else 500, "compare_vocab_sizes": True},
+    unused=(),
+)

@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from icefall_stable.data.corpora.download import Archive, DownloadConfig, fetch
+from icefall_stable.data.corpora.recipe import Recipe
+from icefall_stable.data.preparation.config import PrepareConfig
+from icefall_stable.data.preparation.pipeline import prepare
 from icefall_stable.data.prepared import LIBRISPEECH_MINI, LIBRISPEECH_TRAIN
 from icefall_stable.data.records import Corpus, Record, split_role
 from icefall_stable.data.sources.librispeech import TRANSCRIPTS, read_chapter
@@ -92,3 +95,10 @@ def _read(folder: Path) -> Iterator[Record]:
         raise UserError(f"{folder} has no <speaker>/<chapter>/*.trans.txt. Remove it if it is there, and run stage 0.")
     for path in transcripts:
         yield from read_chapter(path, folder.name)
+
+
+def _prepare(options: LibriSpeechConfig, config: PrepareConfig) -> None:
+    prepare(librispeech(options), replace(config, musan_dir=config.musan_dir or options.musan_dir))
+
+
+RECIPE = Recipe(LibriSpeechConfig, _prepare)
