@@ -2,6 +2,11 @@
 
 import bisect
 import hashlib
+import json
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -55,3 +60,36 @@ class KeyTable:
         if (known := self.get(key)) is None:
             self[key] = known = value
         return known
+
+
+class DiskTable:
+    """A dictionary of JSON values by name, in a temporary file. Only a `KeyTable` of their places is in memory."""
+
+    def __init__(self) -> None:
+        self._file, self._places, self._end = tempfile.TemporaryFile(), KeyTable(), 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def __bool__(self) -> bool:
+        return self._end > 0
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if (place := self._places.get(hash(name))) is None:
+            return default
+        self._file.seek(place)
+        return json.loads(self._file.readline())[1]
+
+    def setdefault(self, name: str, value: Any) -> Any:
+        if self._places.setdefault(hash(name), self._end) != self._end:
+            return self.get(name)
+        if self._file.tell() != self._end:  # a seek empties the buffer
+            self._file.seek(self._end)
+        self._end += self._file.write(json.dumps([name, value]).encode() + b"\n")
+        return value
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        """In the order in which they came."""
+        place = 0
+        while place < self._end:
+            self._file.seek(place)
+            place += len(line := self._file.readline())
+            yield tuple(json.loads(line))

@@ -236,8 +236,11 @@ def _open_plain(file: IO[bytes], path: Path | None, size: int, stack: ExitStack)
     if path and path.suffix.lower() == ".mp3":  # libsndfile's decoder prints its complaints
         return None
     try:
-        # By its path it is read faster. That is absolute, because libsndfile reads standard input for "-".
-        return stack.enter_context(closing(PlainTrack(os.fsencode(path.absolute()) if path else View(file), size)))
+        # A view is the slowest to read. The path is absolute, because libsndfile reads standard input for "-".
+        own = (
+            os.fsencode(path.absolute()) if path else io.BytesIO(file.getvalue()) if type(file) is io.BytesIO else None
+        )
+        return stack.enter_context(closing(PlainTrack(own or View(file), size)))
     except (soundfile.LibsndfileError, TypeError) as error:
         if "'RIFF' chunk marker" in str(error) or "bad 'FORM' marker" in str(error):
             raise ValueError("it is several files joined end to end") from error

@@ -4,6 +4,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -16,6 +17,7 @@ from icefall_stable.errors import UserError
 _BUFFER_BYTES = 1 << 20
 _OPEN_SHARDS = 8
 _ROWS_AT_ONCE = 32
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Member(TypedDict, total=False):
@@ -26,6 +28,13 @@ class Member(TypedDict, total=False):
 
 def describe_member(shard: str | Path, member: Member | None) -> str:
     return f"{member['name']} in {shard}" if member else str(shard)
+
+
+def remedy_for(damaged: Path) -> str:
+    with suppress(OSError), damaged.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return "it is only Git LFS's pointer to the shard, so run `git lfs pull`"
+    return "copy it again"
 
 
 def open_tar(path: str | Path) -> Any:
@@ -59,7 +68,7 @@ class MemberReader:
             return file.read(member)
         except FileNotFoundError:
             raise AudioError(f"the shard {shard} does not exist; put it back") from None
-        except (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error) as error:
+        except (OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, zlib.error) as error:
             if isinstance(self._open.get(str(shard)), _Tar):  # its handle may be stale
                 self._open.pop(str(shard)).close()
             raise AudioError(f"{describe_member(shard, member)} cannot be read ({error}); copy it again") from error
@@ -119,8 +128,10 @@ class _Parquet:
 def _audio_file(cell: Any) -> bytes:
     """A cell holds a file, Hugging Face's {bytes, path}, or its decoded {array, sampling_rate}."""
     if isinstance(cell, dict) and cell.get("array") is not None:
-        file = io.BytesIO()
-        soundfile.write(file, np.array(cell["array"], np.float32), cell["sampling_rate"], "FLOAT", format="AU")
+        file, samples = io.BytesIO(), np.array(cell["array"])
+        samples = samples.T if samples.ndim == 2 and len(samples) < samples.shape[1] else samples
+        full_scale = 1 << 15 if samples.dtype.kind == "i" else 1
+        soundfile.write(file, samples.astype(np.float32) / full_scale, cell["sampling_rate"], "FLOAT", format="AU")
         return file.getvalue()
     if not isinstance(contents := cell.get("bytes") if isinstance(cell, dict) else cell, bytes):
         raise ValueError("its cell holds no audio")

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import soundfile
 
 from icefall_stable.cli.main import main
 from icefall_stable.data.audio import read_audio
@@ -97,7 +98,7 @@ def test_cuts_of_a_video_keep_the_meaning_that_they_had_when_they_were_prepared(
     (cut,) = map(json.loads, read_lines(next(tmp_path.glob("data/*/*cuts_train.jsonl.gz"))))
     np.testing.assert_array_equal(load_audio(cut, tmp_path), read_audio(video))
     # Earlier releases heard one track, counted from its first sample, and stamped only the size.
-    old = {"audio_stamp": cut["custom"]["audio_stamp"].rpartition(":")[0]}
+    old = {"audio_stamp": ":".join(cut["custom"]["audio_stamp"].split(":")[:2])}
     cut["recording"]["sources"][0]["channels"] = [0]
     np.testing.assert_allclose(load_audio(cut | {"duration": 0.9, "custom": old}, tmp_path), first, atol=1e-4)
 
@@ -128,6 +129,17 @@ def test_audio_that_was_replaced_by_a_file_of_the_same_size_and_time_is_noticed(
     assert [one.cut_id for one in load_split(tmp_path / "data", "train", on_the_fly_feats=True)[1]] == ["u3"]
     assert prepare(recordings)["train"]["u3"]["custom"]["samples_digest"] != before["custom"]["samples_digest"]
     assert not load_split(tmp_path / "data", "train", on_the_fly_feats=True)[1]
+
+
+def test_an_edit_anywhere_in_a_long_recording_costs_just_the_utterance_there(prepare, tmp_path):
+    samples = np.random.default_rng(0).uniform(-0.1, 0.1, 40 * 16000)
+    soundfile.write(talk := tmp_path / "talk.wav", samples, 16000)
+    rows = (f"talk.wav,u{start},{start},{start + 2},one two" for start in range(0, 40, 5))
+    (table := tmp_path / "table.csv").write_text("\n".join(["audio,id,start,end,text", *rows]))
+    prepare(table, "--held-out-share", 0, "--perturb-speed", 0)
+    samples[11 * 16000 :][:800] = 0
+    soundfile.write(talk, samples, 16000)
+    assert [one.cut_id for one in load_split(tmp_path / "data", "train", on_the_fly_feats=True)[1]] == ["u10"]
 
 
 def test_a_later_stage_says_that_it_keeps_the_source_and_the_language(prepare, recordings, capsys):

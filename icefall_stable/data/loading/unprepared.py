@@ -6,6 +6,7 @@ from pathlib import Path
 
 from icefall_stable.common.files import naming_tmpdir
 from icefall_stable.data.loading.batch import Batch, Rejected, Row
+from icefall_stable.data.members import MemberReader
 from icefall_stable.data.preparation.examine import Examination, examine
 from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.records import Problem
@@ -27,7 +28,7 @@ def source_batches(
     rows: list[Row] = []
     rejected: list[Rejected] = []
     seen: dict[str | None, None] = {}
-    with naming_tmpdir(), tempfile.TemporaryDirectory() as scratch:
+    with naming_tmpdir(), tempfile.TemporaryDirectory() as scratch, MemberReader() as members:
         for record in list_utterances(read_sources(source, config, Path(scratch)), config.normalization):
             if isinstance(record, Problem):
                 rejected += [Rejected(record.id, record.kind, record.detail)] if record.unusable else []
@@ -35,7 +36,7 @@ def source_batches(
             seen[record.split] = None
             if split not in (None, record.split):
                 continue
-            note(found := examine(record))
+            note(found := examine(record, members=members))
             if found.features is None:
                 rejected.append(Rejected(record.id, found.problems[-1].kind, found.problems[-1].detail, record.text))
             elif found.samples is None and not front_end.is_stored:

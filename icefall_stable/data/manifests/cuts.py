@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import zlib
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -131,27 +132,38 @@ def load_audio(cut: Cut, manifest_dir: Path, fetched: bytes | None = None) -> np
     return samples
 
 
-def audio_stamp(source: str, audio: Path | bytes) -> str:
-    """The size and a checksum of what a manifest calls `source`, tied to that name as a checksum is to its key.
+def audio_stamp(source: str, audio: Path | bytes, share: Sequence[float] = ()) -> str:
+    """The size and checksums of what a manifest calls `source`, tied to that name as a checksum is to its key.
 
-    A file may hold hours, and be read for each of its cuts, so the checksum is of its start, its middle and its end.
+    A file may hold hours, and be read for each of its cuts. So one checksum is of its start, its middle and its end,
+    and another of the cut's own bytes. `share` says from where to where those lie, as parts of the file's length. That
+    is exact at a constant bit rate, and at any other an edit changes the size.
     """
+    name = f"{zlib.crc32(os.fsencode(source)):08x}"
     if isinstance(audio, bytes):
-        size, sample = len(audio), audio
-    else:
-        with audio.open("rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            starts = sorted({0, max(0, (size - _STAMPED_BYTES) // 2), max(0, size - _STAMPED_BYTES)})
-            sample = b"".join(os.pread(file.fileno(), _STAMPED_BYTES, start) for start in starts)
-    return f"{zlib.crc32(os.fsencode(source)):08x}:{size}:{zlib.crc32(sample):08x}"
+        return f"{name}:{len(audio)}:{zlib.crc32(audio):08x}"
+    with audio.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        starts = sorted({0, max(0, (size - _STAMPED_BYTES) // 2), max(0, size - _STAMPED_BYTES)})
+        stamp = f"{name}:{size}:{_crc_of_blocks(file, starts):08x}"
+        if not share or size <= 3 * _STAMPED_BYTES:
+            return stamp
+        first, end = (round(part * size) for part in share)
+        own = range(max(0, first - _STAMPED_BYTES), min(size, end + _STAMPED_BYTES), _STAMPED_BYTES)
+        return f"{stamp}:{_crc_of_blocks(file, own):08x}:{share[0]}:{share[1]}"
+
+
+def _crc_of_blocks(file: BinaryIO, starts: Iterable[int]) -> int:
+    return functools.reduce(lambda crc, at: zlib.crc32(os.pread(file.fileno(), _STAMPED_BYTES, at), crc), starts, 0)
 
 
 def has_changed_audio(cut: Cut, audio: Path | bytes) -> bool:
     """A stamp for another name is left over from a recording that the user has since replaced in the manifest."""
     if not ((stamp := (cut.get("custom") or {}).get("audio_stamp")) and cut.get("recording")):
         return False
+    stamped = stamp.split(":")
     try:
-        present, stamped = audio_stamp(cut["recording"]["sources"][0]["source"], audio).split(":"), stamp.split(":")
+        present = audio_stamp(cut["recording"]["sources"][0]["source"], audio, list(map(float, stamped[4:]))).split(":")
     except OSError:  # reading it will say why
         return False
     return stamped[0] == present[0] and stamped != present[: len(stamped)]

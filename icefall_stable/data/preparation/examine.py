@@ -39,6 +39,7 @@ class Examination:
     file_rate: int = SAMPLE_RATE
     file_channels: int = 1
     file_seconds: float = 0.0
+    share: tuple[float, float] = (0.0, 1.0)  # where in the file's length it starts and ends
     trimmed: bool = False  # the segment ended slightly past its recording
 
     @property
@@ -111,6 +112,8 @@ def _read_samples(found: Examination, source: str, members: MemberReader | None)
             found.file_seconds = utterance.start + seconds
             if not reached_end and file.exact_seconds:
                 found.file_seconds = file.exact_seconds
+            if whole := max(found.file_seconds, file.seconds or 0):
+                found.share = round(utterance.start / whole, 7), round((utterance.start + seconds) / whole, 7)
             cut_short = file.is_cut_short and (utterance.duration is None or file.has_gaps)
             if file.note:
                 found.note("several-tracks", f"{path}: {file.note}")

@@ -46,7 +46,7 @@ def list_utterances(
 
 
 def with_unique_ids(records: Iterable[Record], choose_ids: ChooseIds | None = None) -> Iterator[Record]:
-    """Of several records with one id, the first is kept, unless they are other speech in another split."""
+    """Of several records with one id, the first is kept, unless they are other speech in another split or a shard."""
     speech_by_id, split_by_id = KeyTable(), KeyTable()
     for record in records:
         if isinstance(record, Problem):
@@ -62,6 +62,11 @@ def with_unique_ids(records: Iterable[Record], choose_ids: ChooseIds | None = No
         earlier = speech_by_id.get(hash(name))
         if earlier not in (None, speech) and (split_by_id.get(hash(name)) or hash("train")) != hash(split):
             earlier = speech_by_id.get(hash(name := f"{split}-{name}"))  # as when each split numbers its rows from 0
+        if earlier not in (None, speech) and record.member:  # the column may number sentences, and cannot be renamed
+            longer = (f"{name}-{one}" for one in _names(record, None))
+            earlier = speech_by_id.get(
+                hash(name := next(x for x in longer if speech_by_id.get(hash(x)) in (None, speech)))
+            )
         if earlier is not None:
             yield Problem(name, "duplicate-id", f"an earlier record has the same id; this one is for {record.origin}")
             continue

@@ -1,5 +1,6 @@
 """The stages of preparation. Each reads what the one before left on the disk, so a run can start at any of them."""
 
+import gc
 import json
 import logging
 import re
@@ -67,7 +68,7 @@ def prepare(corpus: Corpus, config: PrepareConfig) -> None:
         ("train the tokenizer", preparation.train_tokenizer),
         ("compare tokens with frames", lambda: report_tokens(config)),
     ]
-    with preparation.lock_folder():
+    with preparation.lock_folder(), _without_old_garbage():
         if config.stage > 1:
             preparation.warn_if_listed_otherwise()
         for number, (name, run) in enumerate(stages):
@@ -76,6 +77,16 @@ def prepare(corpus: Corpus, config: PrepareConfig) -> None:
                 run()
     if config.stop_stage >= len(stages) - 1:
         logger.info("%s is ready for training.", config.data_dir)
+
+
+@contextmanager
+def _without_old_garbage() -> Iterator[None]:
+    """The collector would go through all of PyTorch's objects again for each shard, in a sixth of the time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class _Preparation:

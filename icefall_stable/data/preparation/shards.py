@@ -196,7 +196,7 @@ def _notes(found: Examination, digest: str) -> dict[str, Any]:
     is_mixed = found.file_channels > 1 and not isinstance(utterance.channel, int)
     notes: dict[str, Any] = {"mix_channels": utterance.channel or True} if is_mixed else {}
     if utterance.audio and found.audio:
-        notes |= {"audio_stamp": audio_stamp(utterance.audio, found.audio), "samples_digest": digest}
+        notes |= {"audio_stamp": audio_stamp(utterance.audio, found.audio, found.share), "samples_digest": digest}
     return notes | {key: value for key in ("member", "track") if (value := getattr(utterance, key)) is not None}
 
 

@@ -1,13 +1,12 @@
 """The channel that a row of a table or manifest names."""
 
-import functools
 import logging
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from icefall_stable.common.keys import KeyTable
 from icefall_stable.data.audio import AudioError, Channel, count_channels
 
 logger = logging.getLogger(__name__)
@@ -21,11 +20,11 @@ class ChannelReader:
     """Numbers count from 0, unless the (audio, value) pairs of all `rows` show that they count from 1."""
 
     def __init__(self, rows: Iterable[tuple[str, Any]] = ()) -> None:
-        self._count = functools.cache(_count_channels)
-        self._named: dict[str, set[str]] = defaultdict(set)
+        self._counts, first_names, self._with_several_names = KeyTable(), KeyTable(), KeyTable()
         numbered = set()
         for audio, value in rows:
-            self._named[audio].add(_plain(value))
+            if (name := _plain(value)) not in _ALL and first_names.setdefault(hash(audio), hash(name)) != hash(name):
+                self._with_several_names[hash(audio)] = 1
             matches = filter(None, map(_NUMBER.fullmatch, _words(value)))
             numbered |= {(int(match[1]), self._count(audio)) for match in matches if self._count(audio) > 1}
         lacks_zero = bool(numbered) and min(numbered)[0] > 0
@@ -39,7 +38,7 @@ class ChannelReader:
         """A mono file is taken to be the channel that its rows name, as when a call's sides are saved apart."""
         if not (words := _words(value)):
             return None
-        if self._count(audio) == 1 and len(self._named.get(audio, set()).difference(_ALL)) > 1:
+        if self._count(audio) == 1 and self._with_several_names.get(hash(audio)):
             raise ValueError(f"rows name several channels of {audio}, which has only one; give the original recording")
         if self._count(audio) < 2:
             return None
@@ -50,6 +49,11 @@ class ChannelReader:
                 "write 0 and 1, A and B, left and right, or mix; rename a column that means something else"
             )
         return numbers[0] if len(numbers) == 1 else numbers
+
+    def _count(self, audio: str) -> int:
+        if (count := self._counts.get(hash(audio))) is None:
+            self._counts[hash(audio)] = count = _count_channels(audio)
+        return count
 
 
 def _plain(value: Any) -> str:

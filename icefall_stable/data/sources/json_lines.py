@@ -87,7 +87,7 @@ def read_json_lines(path: Path, encoding: str | None = None) -> Iterator[Record]
     names = [str(row[columns["audio"][0]]) for row, columns in rows if "audio" in columns]
     reader = RowReader(choose_audio_folder(path.parent, names))
     if any("channel" in columns for _, columns in rows):
-        head += objects
-        reader.survey_channels((row, columns_of(tuple(row))) for _, row in head if isinstance(row, dict))
+        again = (row for _, row in read_objects(path, encoding) if isinstance(row, dict))
+        reader.survey_channels((row, columns_of(tuple(row))) for row in again)
     for place, row in itertools.chain(head, objects):
         yield row if isinstance(row, Problem) else reader.record(row, columns_of(tuple(row)), place)

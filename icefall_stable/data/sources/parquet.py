@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from icefall_stable.data.members import Member, open_parquet
+from icefall_stable.data.members import Member, open_parquet, remedy_for
 from icefall_stable.data.records import Problem, Record
 from icefall_stable.data.sources.fields import Columns, RowReader, columns_of_keys, own_audio_columns
 from icefall_stable.data.sources.paths import NAMES_TRIED, choose_audio_folder
 from icefall_stable.errors import UserError
 
 _ROWS_PER_PART = 20_000
-_DAMAGE = (OSError, ValueError)
+_DAMAGE = (OSError, ValueError, NotImplementedError)
 
 
 class ParquetPart(NamedTuple):
@@ -43,7 +43,7 @@ def list_parquet(part: ParquetPart) -> list[Record]:
     """The audio's bytes are not read."""
     path = part.path
     if part.damage:
-        return [Problem(path.name, "damaged-shard", f"{path} cannot be read ({part.damage}); copy it again")]
+        return [Problem(path.name, "damaged-shard", f"{path} cannot be read ({part.damage}); {remedy_for(path)}")]
     file, records = open_parquet(path), list[Record]()
     try:
         layout = _Layout(path, file)
@@ -74,8 +74,12 @@ class _Layout:
         inside = [name for name in names if name in binary or f"{name}.bytes" in binary]
         inside += [name for name in names if f"{name}.sampling_rate" in self._leaves and name not in inside]
         named = columns_of_keys(tuple(inside), str(path)).get("audio")
+        if not named and len(inside) > 1:
+            raise UserError(f"In {path}, {' and '.join(inside)} may each be the audio. Rename the right one to audio.")
         self._audio: str | None = named[0] if named else next(iter(inside), None)
-        plain = tuple(name for name in names if name in self._leaves and name not in inside)
+        numbers = {leaf.path for leaf in leaves if leaf.physical_type != "BYTE_ARRAY"}
+        not_texts = {name for name in numbers if "text" in columns_of_keys((name,), "")}  # such as a class's label
+        plain = tuple(name for name in names if name in self._leaves and name not in (*inside, *not_texts))
         self._columns: Columns = columns_of_keys(plain, str(path))
         if "text" not in self._columns or not (self._audio or "audio" in self._columns):
             raise UserError(f"{path} has the columns {', '.join(names)}. It needs one named audio and one named text.")

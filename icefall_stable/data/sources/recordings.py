@@ -1,14 +1,12 @@
 """lhotse's recordings with their supervisions, as its recipes write them before there are any cuts."""
 
-import json
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from icefall_stable.common.files import naming_tmpdir
-from icefall_stable.common.keys import KeyTable
+from icefall_stable.common.keys import DiskTable
 from icefall_stable.data.records import Problem, Record
 from icefall_stable.data.sources.cut_manifest import cut_records
 from icefall_stable.data.sources.json_lines import read_objects
@@ -39,26 +37,23 @@ def read_recordings(path: Path, audio_dir: Path) -> Iterator[Record]:
             f"{path} is one half of a lhotse corpus. Put the other beside it, named alike, as in "
             "recordings_train.jsonl.gz and supervisions_train.jsonl.gz."
         )
-    with naming_tmpdir(), tempfile.TemporaryFile() as kept:
-        offsets = KeyTable()
+    with naming_tmpdir():
+        kept = DiskTable()
 
         def cuts() -> Iterator[tuple[str, dict[str, Any] | Problem]]:
             for place, recording in read_objects(recordings):
                 if isinstance(recording, Problem):
                     yield place, recording
                 else:
-                    offsets[hash(str(recording.get("id")))] = kept.tell()
-                    kept.write(json.dumps(recording).encode() + b"\n")
+                    kept.setdefault(str(recording.get("id")), recording)
             for place, one in read_objects(supervisions):
                 if isinstance(one, Problem):
                     yield place, one
-                elif (offset := offsets.get(hash(str(one.get("recording_id"))))) is None:
+                elif (own := kept.get(str(one.get("recording_id")))) is None:
                     yield place, Problem(str(one.get("id")), "unreadable", f"{place}: {recordings} lacks its recording")
                 else:
-                    kept.seek(offset)
                     span = {key: one[key] for key in ("id", "start", "duration", "channel") if key in one}
-                    parts = {"supervisions": [one | {"start": 0.0}], "recording": json.loads(kept.readline())}
-                    yield place, span | parts
+                    yield place, span | {"supervisions": [one | {"start": 0.0}], "recording": own}
 
         yield from cut_records(cuts(), recordings, None, False, audio_dir)
 

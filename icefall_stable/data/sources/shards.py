@@ -5,14 +5,14 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from icefall_stable.common.console import first_few, track
 from icefall_stable.common.pool import Pool
 from icefall_stable.data.prepared import named_splits
-from icefall_stable.data.records import Problem, Record, in_split, split_role
+from icefall_stable.data.records import Problem, Record, Utterance, split_role
 from icefall_stable.data.sources.folder import folder_split
 from icefall_stable.data.sources.parquet import list_parquet, parquet_parts
 from icefall_stable.data.sources.tars import (
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _NUMBERED = re.compile(r"(?P<series>.*?)[-_.]?(?P<number>\d+)(?:-of-(?P<count>\d+)(?:-\w+)?)?")
 _SUFFIX = re.compile(r"(?:\.(?:parquet|tar|tgz|jsonl?|gz))+$", re.IGNORECASE)
+_MOST_TRAINING_SPLITS = 20  # more are shards with names of their own, and each split costs a run an open file
 _NEMO_MANIFESTS = ("tarred_audio_manifest.json*", "sharded_manifests/manifest_*.json*", "*.json", "*.jsonl*")
 
 
@@ -54,7 +55,7 @@ class ShardReader:
                 logger.info("The shards of %s are pooled from %s.", split or "train", names)
             for folder, group in groups:
                 records = self._read_group(root.absolute(), folder, group)
-                yield from in_split(split, records) if split else records
+                yield from _in_named_split(split, records, name) if split else records
 
     def read_file(self, path: Path) -> Iterator[Record]:
         """One shard, or NeMo's manifest of several."""
@@ -76,7 +77,7 @@ class ShardReader:
             yield from _missing_shards(cuts)
             yield from self._list(lister.shar, cuts, folder)
         elif tars and (manifests := _nemo_manifests(folder, self.encoding)):
-            yield from self._list(lister.nemo, nemo_shards(manifests, folder, self.encoding), folder)
+            yield from self._list(lister.nemo, nemo_shards(manifests, folder, self.encoding, tars), folder)
         else:
             yield from _missing_shards(shards)
             yield from self._list(lister.web_dataset, tars, folder)
@@ -96,7 +97,17 @@ def choose_parts(names: Sequence[str], subset: str | None, folder: Path) -> dict
     if unused := [name for name in names if name not in train + held_out]:
         logger.warning("In %s, these splits are not read: %s; --subset names others.", folder, first_few(unused, 20))
     chosen = {name: splits[name] for name in held_out}
-    return chosen | {name: "train" if name in held_out else splits[name] or "train" for name in train}
+    keep_names = len(train) <= _MOST_TRAINING_SPLITS
+    return chosen | {name: (keep_names and name not in held_out and splits[name]) or "train" for name in train}
+
+
+def _in_named_split(split: str, records: Iterable[Record], part: str) -> Iterator[Record]:
+    """Whole corpora are published under the name train, with a column that says which rows are held out."""
+    heeds_rows = split_role(split) == split_role(folder_split(part)) == "train"
+    for one in records:
+        if isinstance(one, Utterance) and not (heeds_rows and split_role(one.split) != "train"):
+            one = replace(one, split=split)
+        yield one
 
 
 def split_in_name(name: str) -> str | None:
@@ -109,7 +120,9 @@ def _part_name(shard: Path) -> str:
     """The split that a shard's folders or name give, or else a name by which --subset can choose it."""
     stem, folders = _SUFFIX.sub("", shard.name), shard.parts[:-1]
     series = match["series"] if (match := _NUMBERED.fullmatch(stem)) else stem
-    named = [*(folder_split(name.replace(".", "-")) for name in reversed(folders)), split_in_name(series)]
+    # The hub converts the first 5 GB of a large corpus to parquet as partial-train, partial-test and so on.
+    of_folders = (folder_split(name.replace(".", "-").removeprefix("partial-")) for name in reversed(folders))
+    named = [*of_folders, split_in_name(series)]
     return next(filter(None, named), None) or (series if match and match["count"] else "/".join(folders)) or "."
 
 

@@ -39,6 +39,7 @@ FORMS = (
 )
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx")
+_METADATA_SUFFIXES = (*_TABLE_SUFFIXES, ".parquet")
 _TABLE_DEPTH = 3
 _ESPNET_DEV = "train_dev"
 _OTHER_SPLITS = "; --subset names others"
@@ -184,6 +185,8 @@ class _SourceReader:
         tables, others = _find_tables(folder) if audio else ([], [])
         if not tables and (shards := _find_shards(folder)):
             return self.shards.read_folder(folder, shards, self.config.subset)
+        if audio is None and any(path.suffix == ".arrow" for path in walk_files(folder)):
+            raise UserError(f"{folder} has the Arrow files of `save_to_disk`. Write each split with `to_parquet`.")
         if audio is None:
             raise UserError(f"{folder} has no audio files. Give {FORMS}.")
         if tables and not audio.with_suffix(".txt").exists():
@@ -264,7 +267,8 @@ def _find_tables(folder: Path) -> tuple[list[Path], list[Path]]:
     """The highest tables of a Hugging Face folder (metadata.csv) or of Common Voice, and the others beside them."""
     for depth in range(_TABLE_DEPTH):
         found = [path for suffix in _TABLE_SUFFIXES for path in sorted(folder.glob(f"{'*/' * depth}[!.]*{suffix}"))]
-        tables = sorted({path.parent: path for path in reversed(found) if path.stem == "metadata"}.values())
+        metadata = [path for suffix in _METADATA_SUFFIXES for path in folder.glob(f"{'*/' * depth}metadata{suffix}")]
+        tables = sorted({path.parent: path for path in reversed(metadata)}.values())
         if not tables:
             tables = [path for path in found if path.stem.isalpha() and folder_split(path.stem)]
             if "train" not in (folder_split(path.stem) for path in tables):

@@ -2,12 +2,13 @@
 
 import contextlib
 import csv
+import functools
 import itertools
 import logging
 import math
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from icefall_stable.common.text_files import read_text_lines
@@ -35,19 +36,25 @@ class NotATable(UserError):
 
 
 def read_table(
-    path: Path, audio_folder: Path | None = None, encoding: str | None = None, text: Iterable[str] | None = None
+    path: Path,
+    audio_folder: Path | None = None,
+    encoding: str | None = None,
+    text: Callable[[], Iterable[str]] | None = None,
 ) -> Iterator[Record]:
-    """`text` is read in place of the file's lines."""
-    lines = enumerate(read_text_lines(path, encoding) if text is None else text, start=1)
+    """`text` gives lines to read in place of the file's. With a column of channels, they are read twice."""
+    text = text or functools.partial(read_text_lines, path, encoding)
+    lines = enumerate(text(), start=1)
     head = list(itertools.islice((line for line in lines if line[1].strip()), 1))
     head += itertools.islice(lines, LINES_BEFORE_HEADER)
     first_row, delimiter, header, columns = _find_header(path, head) or _guess_columns(path, head)
     rows = read_rows(itertools.chain(head[first_row:], lines), delimiter, len(header), columns["audio"][0])
-    first_rows = list(itertools.islice(rows, None if "channel" in columns else NAMES_TRIED))
-    names = [cells[columns["audio"][0]] for _, cells in first_rows[:NAMES_TRIED] if len(cells) > columns["audio"][0]]
+    first_rows = list(itertools.islice(rows, NAMES_TRIED))
+    names = [cells[columns["audio"][0]] for _, cells in first_rows if len(cells) > columns["audio"][0]]
     reader = RowReader(audio_folder or choose_audio_folder(path.parent, names))
     if "channel" in columns:
-        reader.survey_channels((dict(enumerate(cells)), columns) for _, cells in first_rows)
+        below = itertools.islice(enumerate(text(), start=1), head[0][0] - 1 + first_row, None)
+        again = read_rows(below, delimiter, len(header), columns["audio"][0])
+        reader.survey_channels((dict(enumerate(cells)), columns) for _, cells in again)
     widest = _widest_row([cells for _, cells in first_rows], header, columns)
     for number, cells in itertools.chain(first_rows, rows):
         if (filled := _trimmed(cells)) in ([], header):

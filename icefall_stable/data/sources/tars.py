@@ -18,7 +18,7 @@ from icefall_stable.common.files import naming_tmpdir
 from icefall_stable.common.keys import fingerprint
 from icefall_stable.data.audio import AUDIO_SUFFIXES
 from icefall_stable.data.manifests.manifest import read_jsonl, write_jsonl
-from icefall_stable.data.members import Member, open_tar
+from icefall_stable.data.members import Member, open_tar, remedy_for
 from icefall_stable.data.records import Problem, Record, Utterance
 from icefall_stable.data.sources.cut_manifest import cut_records
 from icefall_stable.data.sources.fields import RowReader, columns_of_keys, own_audio_columns
@@ -38,7 +38,7 @@ class Contents(NamedTuple):
     damage: str | None
 
     def problems(self, tar: Path) -> list[Record]:
-        return [Problem(tar.name, "damaged-shard", f"{tar} {self.damage}; copy it again")] if self.damage else []
+        return [Problem(tar.name, "damaged-shard", f"{tar} {self.damage}; {remedy_for(tar)}")] if self.damage else []
 
     def members(self) -> dict[str, Member]:
         return {name.removeprefix("./"): Member(name=name, at=[offset, size]) for name, offset, size, _ in self.files}
@@ -87,7 +87,7 @@ class TarLister:
     def web_dataset(self, tar: Path) -> list[Record]:
         """A sample is the members whose names agree up to the first dot: the audio, and a .txt, a .json or both."""
         contents, reader = self._contents(tar, with_texts=True), RowReader(tar.parent)
-        records = contents.problems(tar)
+        records, has_text = contents.problems(tar), set[bool]()
         for key, files in _samples(contents.files):
             place, name = f"{key} in {tar}", key.rpartition("/")[2]
             audio = [Member(name=one, at=[offset, size]) for one, offset, size, _ in files if _is_audio(one)]
@@ -97,14 +97,20 @@ class TarLister:
                 records.append(Problem(name, "bad-record", f"{place}: {error}; its texts must be UTF-8 or --encoding"))
                 continue
             columns = own_audio_columns(columns_of_keys(tuple(row), str(tar)))
+            has_text |= {"text" in columns} if audio else set()
             if len(audio) == 1:
                 records.append(reader.record(row, columns, place, (str(tar), audio[0])))
             elif audio or ("text" in columns and not name.lower().startswith(("readme", "licen"))):
                 records.append(Problem(name, "bad-record", f"{place} has {len(audio)} audio files, and needs one"))
-        return records
+        if has_text != {False} or contents.damage:
+            return records
+        cause = f"{tar} has no .txt or .json with a text beside its audio; if it is an archive of a corpus, unpack it"
+        return [Problem(one.id, "no-text", cause) for one in records]
 
     def nemo(self, shard: NemoShard) -> list[Record]:
         tar, reader = shard.tar, RowReader(shard.tar.parent)
+        if not shard.rows:
+            return [Problem(tar.name, "missing-shard", f"no manifest lists the utterances in {tar}")]
         contents = self._contents(tar, with_texts=False)
         members, records = contents.members(), list[Record]()
         for place, row in shard.rows:
@@ -155,7 +161,8 @@ class TarLister:
         row: dict[str, Any] = {}
         for name, _, _, text in files:
             ending = name[len(key) + 1 :].lower()
-            field = "text" if ending == "txt" else ending.removesuffix(".txt")
+            field = ending.removesuffix(".txt")
+            field = "text" if ending == "txt" or (field != ending and _is_audio(f".{field}")) else field
             if text is not None and (is_json := ending.endswith("json")) | bool(columns_of_keys((field,), "")):
                 decoded = text.encode("latin-1").decode(self.encoding or "utf-8").lstrip("\ufeff")
                 value = json.loads(decoded, strict=False) if is_json else None
@@ -185,8 +192,13 @@ def is_nemo_manifest(path: Path, encoding: str | None) -> bool:
     return False
 
 
-def nemo_shards(manifests: Sequence[Path], folder: Path, encoding: str | None) -> Iterator[NemoShard]:
-    """The rows of each tar. They are sorted on the disk, as a manifest may have millions in any order."""
+def nemo_shards(
+    manifests: Sequence[Path], folder: Path, encoding: str | None, expected: Sequence[Path] = ()
+) -> Iterator[NemoShard]:
+    """The rows of each tar. They are sorted on the disk, as a manifest may have millions in any order.
+
+    One of the `expected` tars that no manifest lists comes with none.
+    """
     names = sorted(folder.iterdir(), key=lambda path: path.name.startswith("audio_"))
     tars = {int(match[1]): path for path in names if (match := _NEMO_TAR.fullmatch(path.name))}
 
@@ -200,9 +212,11 @@ def nemo_shards(manifests: Sequence[Path], folder: Path, encoding: str | None) -
                 for place, row in group:
                     fault = row.detail if isinstance(row, Problem) else f"{place} has no shard_id"
                     file.write(json.dumps([place, fault if number < 0 else row]) + "\n")
-        for number in sorted(int(path.name) for path in Path(scratch).iterdir()):
+        for number in (listed := sorted(int(path.name) for path in Path(scratch).iterdir())):
             tar = tars.get(number, folder / f"audio_{number}.tar")
             yield NemoShard(tar, list(read_jsonl(Path(scratch, str(number)))))
+    unlisted = {tars[number] for number in tars.keys() - set(listed)}
+    yield from (NemoShard(tar, []) for tar in expected if tar in unlisted)
 
 
 def _is_audio(name: str) -> bool:
@@ -210,16 +224,17 @@ def _is_audio(name: str) -> bool:
 
 
 def _samples(files: list[Any]) -> Iterator[tuple[str, list[Any]]]:
-    """Where that would join several audio files, their names have dots of their own, and the last dot counts."""
+    """Names may have dots of their own, as in talk.0.5-3.1.wav. A file goes with the audio that starts its name."""
     samples = defaultdict(list)
     for file in files:
         folder, slash, name = file[0].rpartition("/")
         samples[folder + slash + name.partition(".")[0]].append(file)
     for key, group in samples.items():
-        if len(group) > 2 and sum(_is_audio(file[0]) for file in group) > 1:
-            parts = defaultdict(list)
-            for file in group:
-                parts[file[0].rpartition(".")[0]].append(file)
-            yield from parts.items()
-        else:
-            yield key, group
+        stems, parts = {file[0].rpartition(".")[0] for file in group if _is_audio(file[0])}, defaultdict(list)
+        for file in group:
+            stem = file[0]
+            while len(stem) > len(key) and stem not in stems:
+                stem = stem.rpartition(".")[0]
+            parts[stem].append(file)
+        # In a.clean.wav with a.txt, the dot is WebDataset's own.
+        yield from parts.items() if len(parts.get(key, ())) == 0 or len(stems) > 1 else [(key, group)]

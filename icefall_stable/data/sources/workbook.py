@@ -1,6 +1,7 @@
 """Excel workbooks. Each sheet with an audio column and a text column is read as a table."""
 
 import datetime
+import functools
 import logging
 import warnings
 import zipfile
@@ -30,7 +31,8 @@ def read_workbook(path: Path) -> Iterator[Record]:
             try:
                 if sheet.sheet_state != "visible":
                     raise NotATable(f"{path} has only hidden sheets. Show the one that lists the utterances.")
-                records = read_table(path.with_name(f"{path.name}, sheet {sheet.title}"), text=_lines(sheet, path))
+                name = path.with_name(f"{path.name}, sheet {sheet.title}")
+                records = read_table(name, text=functools.partial(_lines, sheet, path))
                 yield from in_split(split, records, overrule=False) if (split := folder_split(sheet.title)) else records
             except NotATable as error:
                 failures.append((sheet.title, error))

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+import tempfile
 import zlib
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -16,10 +17,14 @@ import numpy as np
 
 from icefall_stable.checkpoint.run_flags import data_of_run
 from icefall_stable.common.console import first_few, printable, track
+from icefall_stable.common.files import naming_tmpdir
 from icefall_stable.common.outputs import Outputs
 from icefall_stable.common.text_files import read_text_lines
 from icefall_stable.data.config import CorpusConfig
+from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.prepared import CutList, PreparedData
+from icefall_stable.data.records import Problem, split_role
+from icefall_stable.data.sources.source import SourceConfig, is_packed, open_prepared, read_sources
 from icefall_stable.decoding.scorers.arpa import write_arpa
 from icefall_stable.decoding.scorers.automaton import END
 from icefall_stable.decoding.scorers.kneser_ney import TooManyNgrams, estimate
@@ -82,9 +87,9 @@ def train_lm(
     outputs: Outputs | None = None,
     exp_dir: Path | None = None,
 ) -> LmSummary:
-    """Write a model of all the text. A source is a text file, or a prepared folder for its training transcripts.
+    """Write a model of all the text. A source is a text file, or a corpus for its training transcripts.
 
-    The dev and test sentences of those folders, and of the run in `exp_dir`, are left out of the files.
+    The dev and test sentences of prepared folders, and of the run in `exp_dir`, are left out of the files.
     """
     _check_files(sources, out)
     outputs = outputs or Outputs("train-lm", sources)
@@ -138,7 +143,7 @@ def _check_files(sources: Sequence[Path], out: Path) -> None:
             raise UserError(f"There is no file {source}. Check the path.")
     if out.is_dir() or not out.name.endswith((".arpa", ".arpa.gz")):
         raise UserError(f"--out must name a file that ends in .arpa or .arpa.gz, not {out}.")
-    _check_size(sum(source.stat().st_size for source in sources))
+    _check_size(sum(source.stat().st_size for source in sources if not is_packed(source)))
 
 
 def _check_size(size: int) -> None:
@@ -149,7 +154,7 @@ def _check_size(size: int) -> None:
 def _sentences(sources: Sequence[Path], speller: Speller, tested: Collection[str]) -> Iterator[str]:
     size, leaks = 0, []
     for source in sources:
-        is_text = not source.is_dir()
+        is_text = not open_prepared(source)
         for line in track(_lines(source), f"Reading {source.name}"):
             _check_size(size := size + len(line))  # that of a gzipped file shows only as it is read
             sentences = list(_normalized([line], speller))
@@ -166,7 +171,7 @@ def _sentences(sources: Sequence[Path], speller: Speller, tested: Collection[str
 
 
 def _test_sentences(sources: Sequence[Path], exp_dir: Path | None, speller: Speller) -> set[str]:
-    folders = [PreparedData(CorpusConfig(data_dir=source)) for source in sources if source.is_dir()]
+    folders = list(filter(None, map(open_prepared, sources)))
     with suppress(UserError):  # the run's data need not be on this machine
         if exp_dir and (flags := data_of_run(exp_dir, (), CorpusConfig.data_dir)):
             folders += PreparedData(config_from_values(CorpusConfig, flags)).corpora.values()
@@ -182,14 +187,30 @@ def _key(sentence: str) -> str:
 
 def _lines(source: Path) -> Iterable[str]:
     """Without the ids, paths and times of a file that has more than text."""
-    if source.is_dir():
-        return _transcripts(PreparedData(CorpusConfig(data_dir=source)).train_cuts)
+    if data := open_prepared(source):
+        return _transcripts(data.train_cuts)
+    if source.is_dir() or is_packed(source):
+        return _training_texts(source)
     if source.suffix.lower() in (".srt", ".vtt"):
         return [cue.text for cue in read_transcript(source)]
     is_kaldi_text = source.name == "text" and any((source.parent / name).exists() for name in ("wav.scp", "utt2spk"))
     if is_kaldi_text or _TABLE_SUFFIXES & set(source.suffixes[-2:]):
-        return [entry.text for entry in read_transcripts(source, "ref")]
+        return [entry.text for entry in read_transcripts(source, "ref") if split_role(entry.split) == "train"]
     return read_text_lines(source)
+
+
+def _training_texts(source: Path) -> Iterator[str]:
+    unusable = []
+    with naming_tmpdir(), tempfile.TemporaryDirectory() as scratch:
+        for record in list_utterances(read_sources(source, SourceConfig(), Path(scratch)), "none"):
+            if isinstance(record, Problem):
+                unusable += [record.id] * record.unusable
+            elif split_role(record.split) == "train":
+                yield record.text
+    if unusable:
+        logger.warning(
+            "%s: %d record(s) are unusable; `check-data` says why: %s", source, len(unusable), first_few(unusable)
+        )
 
 
 def _transcripts(cuts: CutList) -> Iterator[str]:

@@ -57,6 +57,7 @@ class Entry(NamedTuple):
     recording: str | None = None  # the name of that, where no file is known
     words: Sequence[Timed] = ()  # of a CTM file
     is_trn: bool = False
+    split: str | None = None
 
 
 def read_transcripts(path: Path, side: Side, encoding: str | None = None) -> list[Entry]:
@@ -194,9 +195,8 @@ def _read_source(path: Path, side: Side, encoding: str | None) -> Iterator[Entry
                 by_model += record.model_labelled and side == "ref"
                 span = None if record.duration is None else (record.start, record.start + record.duration)
                 channel = record.channel if isinstance(record.channel, int) else None
-                yield Entry(
-                    record.id, record.text, record.speaker, None if record.member else record.audio, channel, span
-                )
+                audio = None if record.member else record.audio
+                yield Entry(record.id, record.text, record.speaker, audio, channel, span, split=record.split)
             elif record.unusable:
                 raise UserError(printable(f"{path}: {record.id}: {record.detail}. Correct or remove it."))
     warn_of_model_labels(path, by_model)
