@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 
 from icefall_stable.decoding.transcribe.transcriber import Transcriber
 from icefall_stable.errors import UserError
+from icefall_stable.model.speed import tune_process
 from icefall_stable.serve.access import HEALTH_PATH, Gate, Places, Refusal
 from icefall_stable.serve.config import ServeConfig
 from icefall_stable.serve.engine import Dropped, Engine
@@ -35,6 +36,7 @@ def serve(transcriber: Transcriber, config: ServeConfig, bound: socket.socket) -
     """
     library_log = logging.getLogger("uvicorn")
     library_log.handlers, library_log.propagate = logging.getLogger("icefall_stable").handlers[:], False
+    tune_process().close()  # which goes on keeping freed memory, and leaves the arithmetic as `transcribe` has it
     engine, ended = Engine(transcriber), Future[None]()
     server = _Server(engine, config)
 
@@ -103,7 +105,6 @@ def _application(engine: Engine, config: ServeConfig, connections: set[Connectio
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": [model]}
 
-    @app.post("/v1/audio/transcriptions")
     async def transcriptions(request: Request) -> Response:
         with places.take():
             try:
@@ -133,6 +134,7 @@ def _application(engine: Engine, config: ServeConfig, connections: set[Connectio
     async def in_their_form(_: Request, error: HTTPException) -> Response:
         return Refusal(error.status_code, "invalid_request", error.detail).response()
 
+    app.add_route("/v1/audio/transcriptions", transcriptions, ["POST"])  # it has no dependencies to solve
     app.add_middleware(Gate, config=config)
     app.add_middleware(CORSMiddleware, allow_origins=config.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     return app
