@@ -6,7 +6,16 @@ from pathlib import Path
 
 from icefall_stable import __version__
 from icefall_stable.checkpoint.averaging import CheckpointChoice
-from icefall_stable.checkpoint.outcome import START, Candidate, Outcome, read_outcome
+from icefall_stable.checkpoint.outcome import (
+    AVERAGE,
+    BEST_WER_NAME,
+    EPOCH,
+    START,
+    START_NAME,
+    Candidate,
+    Outcome,
+    read_outcome,
+)
 from icefall_stable.checkpoint.trained import TrainedModel
 from icefall_stable.model.transducer import Base
 from icefall_stable.text.normalization import uncased
@@ -16,11 +25,14 @@ CARD_NAME = "README.md"
 
 def model_card(trained: TrainedModel, choice: CheckpointChoice, has_onnx: bool) -> str:
     """In the hub's form: a header in YAML, and then Markdown. `choice` is what opened `trained`."""
-    base = trained.model.config.base
+    base, choice = trained.model.config.base, CheckpointChoice.of(choice)
+    run = choice.checkpoint.parent if isinstance(choice.checkpoint, Path) else choice.exp_dir
+    outcome = read_outcome(run) if choice.checkpoint is None or not trained.home else None
+    own = _candidate(outcome, trained, choice) if outcome else None
     sections = {
-        "Speech recognition model": _origin(trained, base),
+        "Speech recognition model": _origin(trained, base, outcome.candidate(START) if outcome else None, own),
         "Data": _data(trained),
-        "Scores": _scores(trained, CheckpointChoice.of(choice)),
+        "Scores": _scores(outcome, own),
         "Use": _use(has_onnx),
     }
     body = "\n\n#".join(f"# {title}\n\n{text}" for title, text in sections.items())
@@ -39,9 +51,12 @@ def _header(trained: TrainedModel, base: Base | None) -> str:
     return "".join(f"{key}: {json.dumps(value)}\n" for key, value in entries.items() if value)
 
 
-def _origin(trained: TrainedModel, base: Base | None) -> str:
+def _origin(trained: TrainedModel, base: Base | None, start: Candidate | None, own: Candidate | None) -> str:
     made = f"It was exported by icefall_stable {__version__}."
     if base is None:
+        if start:
+            how = "Its weights are those of" if own is start else "It was trained from"
+            made = f"{how} {_plain(Path(start.name).name)}, whose licence is not recorded. {made}"
         return f"The model has {trained.model.config.describe()}. {made}"
     how = "is the published" if trained.home else "was trained from"
     licence = f"whose licence is {_plain(base.licence)}" if base.licence else "which states no licence"
@@ -58,11 +73,8 @@ def _data(trained: TrainedModel) -> str:
     return f"Its last run trained on {data.utterances:,} utterances{corpora}{language}."
 
 
-def _scores(trained: TrainedModel, choice: CheckpointChoice) -> str:
-    """Only of these very weights."""
-    run = Path(choice.checkpoint).parent if isinstance(choice.checkpoint, Path) else choice.exp_dir
-    outcome = read_outcome(run) if choice.checkpoint is None or not trained.home else None
-    if outcome is None or (own := _candidate(outcome, trained, choice)) is None:
+def _scores(outcome: Outcome | None, own: Candidate | None) -> str:
+    if outcome is None or own is None:
         return "These weights were not scored during training. `icefall-stable decode` scores them."
     start = outcome.candidate(START)
     rows = [("Before training", start)] if start and start is not own else []
@@ -82,9 +94,14 @@ def _scores(trained: TrainedModel, choice: CheckpointChoice) -> str:
 
 
 def _candidate(outcome: Outcome, trained: TrainedModel, choice: CheckpointChoice) -> Candidate | None:
-    if choice.checkpoint is None and not choice.names_span and choice.use_averaged_model:
-        return outcome.candidate(outcome.chosen)
-    return next((one for one in outcome.candidates if one.epoch and trained.name == f"epoch-{one.epoch}"), None)
+    """The one that has these very weights. Files may have been deleted or damaged since the run chose."""
+    average, best = outcome.candidate(AVERAGE), outcome.candidate(EPOCH)
+    files = [path.name for path in trained.sources]
+    if trained.home or files == [START_NAME]:
+        return outcome.candidate(START)
+    if average and choice.checkpoint is None and choice.use_averaged_model and trained.name == average.name:
+        return average
+    return best if best and files in ([f"epoch-{best.epoch}.pt"], [BEST_WER_NAME]) else None
 
 
 def _use(has_onnx: bool) -> str:

@@ -1,10 +1,12 @@
 """The README's way from a published model to a folder that can be shared."""
 
+import shutil
+
 import pytest
 from huggingface_hub import ModelCard
 
 from icefall_stable import Transcriber
-from icefall_stable.checkpoint.outcome import AVERAGE, START, Candidate, Change, Outcome, write_outcome
+from icefall_stable.checkpoint.outcome import AVERAGE, EPOCH, START, Candidate, Change, Outcome, write_outcome
 from icefall_stable.cli.main import main
 from icefall_stable.training.launch import train
 from icefall_stable.training.plan import plan_run
@@ -47,6 +49,25 @@ def test_a_card_has_no_scores_of_other_weights_and_an_edited_one_is_kept(exp, tm
     (tmp_path / "README.md").write_text("mine")
     assert export(exp, tmp_path, "--onnx", "false").text == "mine" and "is yours and is kept" in caplog.text
     assert "12.50%" in export(exp, tmp_path, "--onnx", "false", "--overwrite", "true").text
+
+
+def test_scores_go_with_the_weights_and_a_checkpoint_that_began_the_run_is_named(tone_checkpoint, tmp_path):
+    (run := tmp_path / "exp").mkdir()
+    for name in ("start", "epoch-1", "epoch-2", "best-valid-wer"):
+        shutil.copy(tone_checkpoint, run / f"{name}.pt")
+    sets = {"dev": {"wer": 0.0, "cer": 0.0, "utterances": 4, "words": 12}}
+    facts = [(START, "/private/old.pt", 20.0, sets), (AVERAGE, "epoch-2-avg-1", 10.0, sets), (EPOCH, "", 11.0, sets, 1)]
+    write_outcome(run, Outcome(AVERAGE, True, 1, "WER", [Candidate(*one) for one in facts]))
+
+    def text(*flags):
+        return export(run, tmp_path / "out", "--onnx", "false", *flags).text
+
+    assert "This model | 10.00%" in (usual := text()) and "trained from old.pt, whose licence is not" in usual
+    assert "private" not in usual and text("--epoch", "2", "--avg", "1") == usual
+    assert "This model | 11.00%" in text("--checkpoint", str(run / "best-valid-wer.pt"))
+    assert "Its weights are those of old.pt" in text("--checkpoint", str(run / "start.pt"))
+    (run / "epoch-2.pt").unlink()
+    assert "This model | 11.00%" in text()
 
 
 def test_a_published_model_is_said_to_be_unchanged(exp, tmp_path):
