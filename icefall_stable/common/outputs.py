@@ -94,6 +94,8 @@ class Outputs:
         digest = file_digest(finished)
         if _identity(path) in self._inputs or not (_size(path) == _size(finished) and file_digest(path) == digest):
             self.check(path)
+        with suppress(OSError):  # a file that its owner has made private stays so
+            shutil.copymode(path, finished)
         self._record(path, digest)
 
     def _record(self, path: Path, digest: str) -> None:

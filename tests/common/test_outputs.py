@@ -50,3 +50,10 @@ def test_a_killed_runs_folder_is_removed_and_a_live_ones_is_not(tmp_path):
     with staging_folder(tmp_path) as first, staging_folder(tmp_path) as second:
         assert set(tmp_path.iterdir()) == {first, second}
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_was_made_private_stays_so(tmp_path):
+    Outputs("review").write_text(path := tmp_path / "review.html", "first")
+    path.chmod(0o600)
+    Outputs("review").write_text(path, "second")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("second", 0o600)
