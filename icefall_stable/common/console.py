@@ -1,6 +1,7 @@
 """Logging, progress bars and tables. Logs and bars go to standard error; bars appear only on a terminal."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,7 +29,7 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if line := _for_terminal(record) if sys.stderr.isatty() else self.format(record):
+            if line := _for_terminal(record) if _bars or sys.stderr.isatty() else self.format(record):
                 print(line, file=sys.stderr, flush=True)
         except (OSError, ValueError):
             self.handleError(record)
@@ -73,11 +74,14 @@ class Meter:
         self.description, self.total, self.is_audio, self.done = description, total, is_audio, done
         self.logs = False  # whether it writes a line now and then
         self._first: tuple[float, float] | None = None
-        self._advanced = self._last_line = time.monotonic()
+        self._started = self._advanced = self._last_line = time.monotonic()
+        self._done_before, self._parts = done, 0.0
 
-    def advance(self, amount: float = 1) -> None:
+    def advance(self, amount: float = 1, is_part: bool = False) -> None:
+        """A part is of the piece in hand. The amount that is given for the whole piece then includes it."""
+        amount, self._parts = (amount, self._parts + amount) if is_part else (amount - self._parts, 0.0)
         self.done, self._advanced = self.done + amount, time.monotonic()
-        if amount and self._first is None:
+        if amount > 0 and self._first is None:
             self._first = self._advanced, self.done
         if self.logs and self._advanced - self._last_line > _SECONDS_BETWEEN_PROGRESS_LINES:
             logger.info("%s: %s", self.description, self)
@@ -85,15 +89,28 @@ class Meter:
 
     def time_left(self) -> timedelta | None:
         """The first piece of work also pays for starting up, so the speed is that of the later ones."""
-        if not self.total or self._first is None or self.done <= self._first[1]:
+        if not self.total or self._first is None:
             return None
-        pace = (self._advanced - self._first[0]) / (self.done - self._first[1])
+        if (later := self.done - self._first[1]) < (self._first[1] - self._done_before) / 4:  # too little to go by
+            return None
+        pace = (self._advanced - self._first[0]) / later
         return timedelta(seconds=round(pace * max(self.total - self.done, 0)))
 
     def __str__(self) -> str:
+        return self._amounts() + self._estimate()
+
+    def beside_bar(self) -> str:
+        """It fits 80 columns, and its clock shows that the job is alive during a long piece."""
+        share = f"{min(int(100 * self.done / self.total), 100)}%" if self.total else self._amounts()
+        return f"{share} after {timedelta(seconds=int(time.monotonic() - self._started))}{self._estimate()}"
+
+    def _amounts(self) -> str:
         amounts = [round(amount) for amount in (self.done, *([self.total] if self.total else []))]
         text = " of ".join(str(timedelta(seconds=one) if self.is_audio else one) for one in amounts)
-        return text + " of audio" * self.is_audio + ("" if (left := self.time_left()) is None else f", {left} left")
+        return text + " of audio" * self.is_audio
+
+    def _estimate(self) -> str:
+        return "" if (left := self.time_left()) is None else f", {left} left"
 
 
 _meters: list[Meter] = []  # of the jobs in hand, the outermost first
@@ -103,23 +120,35 @@ _bars: list[Live] = []  # the display of them all, while there is one
 def _draw_bars() -> Table:
     table = Table.grid(padding=(0, 1))
     for meter in list(_meters):
-        table.add_row(Text(printable(meter.description)), ProgressBar(meter.total, meter.done, 24), str(meter))
+        name = Text(printable(meter.description), no_wrap=True)
+        table.add_row(name, ProgressBar(meter.total, meter.done, 20), Text(meter.beside_bar(), no_wrap=True))
     return table
+
+
+def _bypass_bars() -> None:
+    """In a forked worker, which would draw them as they once were, or wait for ever on a lock of their thread."""
+    if _bars:
+        sys.stdout, sys.stderr = sys.__stdout__, os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
+
+
+os.register_at_fork(after_in_child=_bypass_bars)
 
 
 @contextmanager
 def showing(meter: Meter, logs: bool = True) -> Iterator[Meter]:
     """A bar below those of the jobs around it. With no terminal, a log line now and then if it `logs`."""
-    is_seen = sys.stderr.isatty() and _console_level() <= logging.INFO
+    console = Console(stderr=True, soft_wrap=True)
+    is_seen = console.file.isatty() and console.is_interactive and _console_level() <= logging.INFO
     meter.logs, is_outermost = logs and not is_seen, is_seen and not _bars
     _meters.append(meter)
     try:
         if is_outermost:
-            console, shares_screen = Console(stderr=True, soft_wrap=True), sys.stdout.isatty()
+            shares_screen = sys.stdout.isatty()
             _bars.append(
                 Live(console=console, get_renderable=_draw_bars, transient=True, redirect_stdout=shares_screen)
             )
             _bars[0].start(refresh=True)
+            console.show_cursor()  # after Ctrl-Z or `kill`, nothing would bring it back
         yield meter
     finally:
         _meters.remove(meter)
@@ -132,10 +161,10 @@ def _console_level() -> int:
     return next((handler.level for handler in logger.handlers if isinstance(handler, _StderrHandler)), logging.INFO)
 
 
-def note_audio(seconds: float) -> None:
+def note_audio(seconds: float, is_part: bool = False) -> None:
     """For work deep in a job: advance the innermost meter of audio, if one is shown."""
     if meter := next((one for one in reversed(_meters) if one.is_audio), None):
-        meter.advance(seconds)
+        meter.advance(seconds, is_part)
 
 
 def track(

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from icefall_stable.common.console import note_audio
 from icefall_stable.common.transfer import to_device
 from icefall_stable.decoding.scorers.fusion import Fusion
 from icefall_stable.decoding.search.config import Candidate, Hypothesis, SearchConfig
@@ -77,11 +78,15 @@ class Recognizer:
 
     def _encoded(self, utterances: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
         """Several of the encoder's batches as one. A step of a search reads all weights, however few its rows."""
+
+        def encoded(batch: list[Tensor]) -> tuple[Tensor, Tensor]:
+            result = self.encode(batch)
+            note_audio(sum(map(len, batch)) / self.front_end.frames_per_second, is_part=True)
+            return result
+
         batches = self.batches([len(features) for features in utterances])
         while group := list(islice(batches, _BATCHES_PER_SEARCH)):
-            outputs, lengths = zip(
-                *(self.encode([utterances[index] for index in batch]) for batch in group), strict=True
-            )
+            outputs, lengths = zip(*(encoded([utterances[index] for index in batch]) for batch in group), strict=True)
             frames = max(output.size(1) for output in outputs)
             padded = [F.pad(output, (0, 0, 0, frames - output.size(1))) for output in outputs]
             yield [index for batch in group for index in batch], torch.cat(padded), torch.cat(lengths)
