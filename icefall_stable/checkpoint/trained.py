@@ -1,6 +1,7 @@
 """The one way to open a model: weights from a file or an average, with the tokenizer and facts that go with them."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from icefall_stable.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_IN_HUB_CACHE = re.compile(r"/models--[^/]+--(?P<name>[^/]+)/snapshots/[0-9a-f]{40}/")
+
 _Resolved = tuple[CheckpointChoice, Published | None, PublishedStart | None]
 
 
@@ -35,17 +38,23 @@ class TrainedModel:
     used_running_average: bool
     training_data: TrainingData | None = None
     spoken: str | None = None  # the --language that the user asked for
-    home: Path | None = None  # of a published model, whose own folder is not ours to write in
+    home: Path | None = None  # of a published or downloaded model, whose own folder is not ours to write in
+    as_published: bool = False
 
     @property
     def folder(self) -> Path:
         """Where what belongs to the model is kept, such as tuned search weights."""
         return self.home or self.sources[-1].parent
 
+    def companion(self, name: str) -> Path:
+        """A file to read from `folder`, or else the one that came with the weights."""
+        own, given = self.folder / name, self.sources[-1].with_name(name)
+        return own if self.as_published or own.exists() or not given.exists() else given
+
     @property
     def provenance(self) -> dict[str, Any]:
         """What went into the weights."""
-        sources = [str(source) if self.home else source.name for source in self.sources]
+        sources = [str(source) if self.as_published else source.name for source in self.sources]
         return {"name": self.name, "sources": sources, "used_running_average": self.used_running_average}
 
 
@@ -145,7 +154,7 @@ def _open_published(published: Published, choice: CheckpointChoice) -> TrainedMo
         logger.warning("%s is not the tokenizer of %s; using its own.", choice.bpe_model, published.name)
     model.encoder.set_chunking(choice.chunk_size, choice.left_context_frames)
     sources, home = (published.source.folder,), choice.exp_dir / published.name
-    return TrainedModel(model.to(device), tokenizer, None, published.name, sources, False, home=home)
+    return TrainedModel(model.to(device), tokenizer, None, published.name, sources, False, home=home, as_published=True)
 
 
 def _open_onnx(choice: CheckpointChoice, kind: str, sizes: Mapping[str, object]) -> TrainedModel:
@@ -189,7 +198,11 @@ def _open_checkpoint(
         notice = "%s is from the first %d steps, which train only the CTC head. Its transducer gives nonsense; %s."
         logger.warning(notice, sources[-1], ctc_first_steps, "train on, or use --decoding-method ctc_greedy_search")
     heard = TrainingData.in_checkpoint(checkpoint)
-    return TrainedModel(model.to(device), tokenizer, checkpoint.language, label, sources, used_running_average, heard)
+    trained = TrainedModel(
+        model.to(device), tokenizer, checkpoint.language, label, sources, used_running_average, heard
+    )
+    cached = _IN_HUB_CACHE.search(sources[-1].absolute().as_posix())
+    return replace(trained, home=choice.exp_dir / cached["name"]) if cached else trained
 
 
 def load_model(path: ModelName, chunk_size: int | None = None, left_context_frames: int | None = None) -> Transducer:

@@ -57,7 +57,7 @@ def weights_digest(model: Transducer) -> str:
 
 def read_tuned(trained: TrainedModel) -> dict[str, Tuned]:
     """What is stored for searches `WITH_LM` and `WITHOUT_LM`."""
-    path = trained.folder / WEIGHTS_NAME
+    path = trained.companion(WEIGHTS_NAME)
     if not path.is_file():
         return {}
     try:
@@ -89,7 +89,7 @@ def copy_tuned(entries: dict[str, Tuned], trained: TrainedModel, folder: Path) -
         digest = weights_digest(trained.model)
         _write(folder, trained, {kind: replace(entry, model_digest=digest) for kind, entry in entries.items()})
     if any(entry.weights.get("lodr_scale") for entry in entries.values()):
-        shutil.copyfile(trained.folder / LODR_NAME, folder / LODR_NAME)
+        shutil.copyfile(trained.companion(LODR_NAME), folder / LODR_NAME)
 
 
 def _write(folder: Path, trained: TrainedModel, entries: dict[str, Tuned]) -> None:

@@ -27,7 +27,7 @@ def model_card(trained: TrainedModel, choice: CheckpointChoice, has_onnx: bool) 
     """In the hub's form: a header in YAML, and then Markdown. `choice` is what opened `trained`."""
     base, choice = trained.model.config.base, CheckpointChoice.of(choice)
     run = choice.checkpoint.parent if isinstance(choice.checkpoint, Path) else choice.exp_dir
-    outcome = read_outcome(run) if choice.checkpoint is None or not trained.home else None
+    outcome = read_outcome(run) if choice.checkpoint is None or not trained.as_published else None
     own = _candidate(outcome, trained, choice) if outcome else None
     sections = {
         "Speech recognition model": _origin(trained, base, outcome.candidate(START) if outcome else None, own),
@@ -58,13 +58,13 @@ def _origin(trained: TrainedModel, base: Base | None, start: Candidate | None, o
             how = "Its weights are those of" if own is start else "It was trained from"
             made = f"{how} {_plain(Path(start.name).name)}, whose licence is not recorded. {made}"
         return f"The model has {trained.model.config.describe()}. {made}"
-    how = "is the published" if trained.home else "was trained from"
+    how = "is the published" if trained.as_published else "was trained from"
     licence = f"whose licence is {_plain(base.licence)}" if base.licence else "which states no licence"
     return f"The model {how} {_plain(base.name)} (revision {_plain(base.revision[:12])}), {licence}. {made}"
 
 
 def _data(trained: TrainedModel) -> str:
-    if trained.home:
+    if trained.as_published:
         return "Its weights are unchanged, so its own card describes its data."
     if (data := trained.training_data) is None:
         return "Its checkpoint does not record its training data."
@@ -97,7 +97,7 @@ def _candidate(outcome: Outcome, trained: TrainedModel, choice: CheckpointChoice
     """The one that has these very weights. Files may have been deleted or damaged since the run chose."""
     average, best = outcome.candidate(AVERAGE), outcome.candidate(EPOCH)
     files = [path.name for path in trained.sources]
-    if trained.home or files == [START_NAME]:
+    if trained.as_published or files == [START_NAME]:
         return outcome.candidate(START)
     if average and choice.checkpoint is None and choice.use_averaged_model and trained.name == average.name:
         return average

@@ -79,7 +79,9 @@ def export(config: ExportConfig, sizes: Mapping[str, object] | None = None) -> l
         write_text(staging / "tokens.txt", trained.tokenizer.tokens_txt())
         write_text(staging / "bpe.vocab", _bpe_vocab(trained.tokenizer))
         copy_tuned(tuned, trained, staging)
-        if trained.language or not trained.home:  # a run's export has the same files when it hands back its start
+        if (
+            trained.language or not trained.as_published
+        ):  # a run's export has the same files when it hands back its start
             family.export_for_transformers(trained.model, as_trained, trained.tokenizer, staging / _FOR_TRANSFORMERS)
         record |= trained.model.encoder.chunk_flags() if config.onnx else {}
         errors = _write_onnx(trained, record, staging, config) if config.onnx else {}

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,9 +17,11 @@ import torch
 from icefall_stable import Transcriber, open_model
 from icefall_stable.checkpoint.averaging import CheckpointChoice
 from icefall_stable.checkpoint.trained import open_tokenizer
+from icefall_stable.checkpoint.tuned import WEIGHTS_NAME, WITH_LM, WITHOUT_LM, Tuned, read_tuned, store_tuned
+from icefall_stable.cli.main import main
 from icefall_stable.errors import UserError
 from icefall_stable.export.export import ExportConfig, export
-from tests.support.corpus import tone_audio
+from tests.support.corpus import tone_audio, write_audio
 from tests.support.pretrained_models import save_tiny_model
 
 COMMIT = "b" * 40
@@ -106,6 +109,21 @@ def test_our_own_export_opens_by_its_id(asked):
         assert graph.startswith("encoder-") and ("int8" in graph) == (kind == "int8")
     asked.clear()
     assert open_model("acme/tones", onnx="int8").language == "en" and not asked
+
+
+@pytest.mark.parametrize("by_path", [False, True])
+def test_nothing_is_written_into_the_hubs_cache(asked, by_path):
+    given = open_model("acme/tones").sources[-1].parent
+    name, tuned = str(given) if by_path else "acme/tones", Path("exp/tones", WEIGHTS_NAME)
+    store_tuned(replace(open_model(name), home=None), WITH_LM, Tuned({"lm_scale": 0.2}, "tones", "beam_search", 4, 1))
+    before = {path: path.read_bytes() for path in given.iterdir()}
+    assert read_tuned(open_model(name)).keys() == {WITH_LM}  # as if it had been uploaded with them
+    Path("dev.csv").write_text(f"audio,text\n{write_audio(Path('a.wav'))},ONE TWO THREE\n")
+    assert main(["decode", "dev.csv", "--tune", "--checkpoint", name]) == 0
+    assert main(["export", "--checkpoint", name, "--onnx", "false"]) == 0
+    assert {path: path.read_bytes() for path in given.iterdir()} == before and tuned.is_file()
+    for model in (name, tuned.with_name("export")):
+        assert read_tuned(open_model(model)).keys() == {WITH_LM, WITHOUT_LM}
 
 
 @pytest.mark.parametrize(

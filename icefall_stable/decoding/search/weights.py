@@ -125,7 +125,7 @@ def _with_tuned(config: SearchConfig, trained: TrainedModel) -> SearchConfig:
         other = f"language model ({tuned.lm})" if other_lm else f"model ({tuned.model})"
         logger.warning(
             "The weights in %s are for another %s, so they are not used. Run `decode --tune` again.",
-            trained.folder / WEIGHTS_NAME,
+            trained.companion(WEIGHTS_NAME),
             other,
         )
         return config
@@ -141,7 +141,7 @@ def _with_tuned(config: SearchConfig, trained: TrainedModel) -> SearchConfig:
         unused.add("ctc_weight")
     weights = {name: value for name, value in tuned.weights.items() if name not in unused}
     if weights:
-        logger.info("Using %s, tuned for %s (%s).", as_flags(weights), tuned.model, trained.folder / WEIGHTS_NAME)
+        logger.info("Using %s, tuned for %s (%s).", as_flags(weights), tuned.model, trained.companion(WEIGHTS_NAME))
     if not config.lodr and (config.lodr_scale or weights.get("lodr_scale")) and tuned.weights.get("lodr_scale"):
-        config = replace(config, lodr=trained.folder / LODR_NAME)
+        config = replace(config, lodr=trained.companion(LODR_NAME))
     return replace(config, **weights)  # type: ignore[arg-type]
