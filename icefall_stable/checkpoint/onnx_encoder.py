@@ -47,6 +47,10 @@ class OnnxEncoder(Encoder):
         return self.plain.output_frames(feature_frames)
 
     def set_language(self, language: str | None) -> None:
+        if language and self._layout.lacks_prompt:
+            raise UserError(
+                "Only this model's streaming ONNX files can be told a language. Leave out --language or --onnx."
+            )
         self.plain.set_language(language)
 
     def chunk_flags(self) -> dict[str, int]:

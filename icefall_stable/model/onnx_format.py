@@ -32,6 +32,7 @@ class OnnxFormat:
     suffix: str = ""  # of the files' names
     suits_sherpa: bool = True  # whether sherpa-onnx makes the features that the encoder needs
     sherpa_hint: str = ""  # how to load it there, if not as any of icefall's models
+    lacks_prompt: bool = False  # whether the encoder can be told the language, but its graph cannot
 
     nemo_layout: ClassVar[bool] = False  # see export/nemo_layout.py
     takes_batches: ClassVar[bool] = True

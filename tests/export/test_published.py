@@ -74,7 +74,7 @@ def sherpa_features(samples, kind, bins=80):
     frames = frames - 0.97 * torch.cat([frames[:, :1], frames[:, :-1]], dim=1)
     window = torch.hann_window(400, periodic=False) ** 0.85 if is_kaldis else torch.hann_window(400)
     filters = mel_filter_bank(257, bins, 0, 7600 if is_kaldis else 8000, 16000, "slaney", "slaney")
-    logs = (torch.fft.rfft(frames * window, 512).abs().square() @ torch.from_numpy(filters).float()).log()
+    logs = (torch.fft.rfft(frames * window, 512).abs().square() @ torch.from_numpy(filters).float() + 2**-24).log()
     return logs if kind.startswith("nemotron") else (logs - logs.mean(dim=0)) / (logs.std(dim=0, correction=0) + 1e-5)
 
 
@@ -122,8 +122,7 @@ def sherpa_texts(folder, kind, language, int8=False):
 @pytest.mark.parametrize(("kind", "language"), [*((kind, None) for kind in KINDS), ("nemotron-3.5", "de")])
 def test_sherpa_onnx_gives_our_texts_on_its_own_features(exports, kind, language):
     for theirs, ours in zip(*(run(exports / kind, kind, language) for run in (sherpa_texts, our_texts)), strict=True):
-        # Its streams drop a leading full stop, and their features differ from these by enough to turn a near tie.
-        assert SequenceMatcher(None, theirs, ours, False).ratio() >= (0.98 if kind.startswith("nemotron") else 1)
+        assert theirs == (ours.removeprefix(".") if kind.startswith("nemotron") else ours)  # its streams drop that
     assert any(sherpa_texts(exports / kind, kind, language, int8=True))
 
 
@@ -172,6 +171,13 @@ def test_onnx_needs_the_files_of_the_same_export(exports, tmp_path):
     shutil.copy(exports / "parakeet-rnnt/pretrained.pt", folder)
     with pytest.raises(UserError, match="of other weights"):
         open_model(folder, onnx="float32")
+
+
+def test_a_graph_that_cannot_be_told_the_language_refuses_it(exports, tmp_path):
+    flags = ["--out-dir", str(tmp_path), "--streaming", "false", "--int8", "false"]
+    assert main(["export", "--checkpoint", str(exports / "nemotron-3.5-published"), *flags]) == 0
+    with pytest.raises(UserError, match="streaming ONNX files can be told a language"):
+        open_model(tmp_path, onnx="float32", language="de")
 
 
 def test_a_duration_that_the_model_lacks_is_never_the_best_jump(exports):

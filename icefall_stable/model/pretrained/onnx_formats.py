@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,16 @@ _PER_LAYER = 3  # keys, values, and the convolution's inputs
 
 
 def format_of(
+    encoder: PretrainedEncoder, vocab_size: int, metadata: Mapping[str, object], streaming: bool, ctc: bool
+) -> OnnxFormat:
+    layout, has_prompt = (
+        _layout(encoder, vocab_size, metadata, streaming, ctc),
+        isinstance(encoder.backbone.norm, LanguagePrompt),
+    )
+    return replace(layout, lacks_prompt=has_prompt and not isinstance(layout, NemoStream))
+
+
+def _layout(
     encoder: PretrainedEncoder, vocab_size: int, metadata: Mapping[str, object], streaming: bool, ctc: bool
 ) -> OnnxFormat:
     front_end = encoder.front_end
