@@ -27,7 +27,7 @@ from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer, Streaming
 from icefall_stable.decoding.scoring.comparable import differ_in_style
 from icefall_stable.decoding.scoring.rates import Result, Score, score_results
 from icefall_stable.decoding.scoring.reports import write_reports
-from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
 from icefall_stable.decoding.search.weights import files_of, load_fusion
 from icefall_stable.decoding.test_sets import (
     ANY_LANGUAGE,
@@ -38,6 +38,9 @@ from icefall_stable.decoding.test_sets import (
     split_names,
     sure_reference,
 )
+from icefall_stable.decoding.transcribe.joining import rejoined
+from icefall_stable.decoding.transcribe.transcript import are_sure
+from icefall_stable.decoding.transcribe.words import timed_words
 from icefall_stable.decoding.tune import tune
 from icefall_stable.errors import UserError
 from icefall_stable.features.front_end import FrontEnd
@@ -146,7 +149,8 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
     recognizer = make(trained.model, search, config.batches.max_duration, fusion)
     context_size = getattr(trained.model.config, "context_size", "all")  # a recurrent decoder has none
     flags = vars(search) | vars(choice) | {"stream": streams.stream, "context_size": context_size}
-    subfolder, suffix, settings = result_names(trained.name, trained.used_running_average, flags)
+    label = _with_language(trained.name, config) if trained.tokenizer.is_published else trained.name
+    subfolder, suffix, settings = result_names(label, trained.used_running_average, flags)
     folder = choice.exp_dir / subfolder
     # The names follow the flags. The search that ran differs from them if the model does not suit it.
     provenance: dict[str, object] = {"model": trained.provenance, "search": config_values(recognizer.searcher.config)}
@@ -170,11 +174,20 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
     return scores
 
 
+def _with_language(name: str, config: DecodeConfig) -> str:
+    """It changes a published model's texts, so the results with and without it must not replace each other."""
+    return f"{name}-{config.language}" if config.language else name
+
+
 def _decode_text(config: DecodeConfig, splits: Splits, model: WhisperText) -> dict[str, Score]:
     """Whisper's own greedy search. It is told the language of prepared data, if it knows that."""
     if config.tune or config.streams.stream or config.streams.word_times or config.search != SearchConfig():
         raise needs_lattice(model.name, "other searches, tuning, streams and word times")
-    folder, suffix, scores = config.checkpoints.exp_dir / "greedy_search", Path(model.name).name, {}
+    folder, suffix, scores = (
+        config.checkpoints.exp_dir / "greedy_search",
+        _with_language(Path(model.name).name, config),
+        {},
+    )
     for test_set in open_test_sets(config, model.front_end, config.language, True, splits):
         with suppress(UserError):
             model.set_language(None)
@@ -297,21 +310,30 @@ class SplitDecoder(BatchDecoder):
 
     def _texts(self, cuts: Sequence[_Usable]) -> Iterator[str | None]:
         inputs = [self._pieces(*cut) for cut in cuts]
-        found = iter(self.recognizer.recognize([self._finished(piece) for pieces in inputs for piece in pieces]))
+        found = iter(self.recognizer.recognize([self._finished(piece) for pieces in inputs for piece, _ in pieces]))
         for cut, pieces in zip(cuts, inputs, strict=True):
             hypotheses = [each for _ in pieces if (each := next(found)) is not None]
-            if self.delay and len(hypotheses) == len(pieces) == 1:
+            if len(hypotheses) < len(pieces):
+                yield None
+                continue
+            if self.delay and len(pieces) == 1 and pieces[0][0] is cut.features:
                 self.delay.add(cut.cut_id, cut.sound, hypotheses[0])
-            text = " ".join(self.tokenizer.decode(each.tokens) for each in hypotheses)
-            yield text if len(hypotheses) == len(pieces) else None
+            pairs = zip(hypotheses, pieces, strict=True)
+            kept = (each for each, (_, voiceless) in pairs if not voiceless or self._is_sure(each))
+            yield " ".join(self.tokenizer.decode(each.tokens) for each in kept)
 
-    def _pieces(self, cut_id: str, reference: str, features: Tensor, sound: Sound) -> list[Tensor]:
-        """What the encoder gets of an utterance. Notes what may spoil its result."""
+    def _is_sure(self, hypothesis: Hypothesis) -> bool:
+        return are_sure(list(timed_words(hypothesis, self.tokenizer, 0, 0, 0)))
+
+    def _pieces(self, cut_id: str, reference: str, features: Tensor, sound: Sound) -> list[tuple[Tensor, bool]]:
+        """What the encoder gets of an utterance, and whether that is voiceless. Notes what may spoil its result."""
         if not (num_frames := self.recognizer.num_frames(len(features))):
             self._notes[_TOO_SHORT].append(cut_id)
         elif not self.recognizer.searcher.can_reach(self.tokenizer.encode(reference), num_frames):
             self._notes[_OUT_OF_REACH].append(cut_id)
         if len(features) / self.front_end.frames_per_second <= _MAX_WHOLE_SECONDS:
-            return [features]
+            return [(features, False)]
         self._notes[_IN_PIECES].append(cut_id)
-        return [segment.model_input(self.front_end) for segment in split_at_pauses([sound], SegmentConfig())]
+        segments = split_at_pauses([sound], config := SegmentConfig())  # as in `transcribe`
+        segments = rejoined(segments, config) if self.tokenizer.is_published else segments
+        return [(one.model_input(self.front_end), one.voiceless) for one in segments if not one.silent]

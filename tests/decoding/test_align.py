@@ -67,6 +67,21 @@ def run(tone_checkpoint, capsys):
     return run
 
 
+def test_a_published_model_hears_sentences_together_and_they_are_parted_again(tone_checkpoint, aligner, tmp_path):
+    said = [SENTENCES[number] for number in (0, 1, 6, 2, 4, 7, 3, 5)]
+    lines = [said[0], said[1].replace("FIVE FOUR", "FIVE TWO FOUR"), *said[2:4], *said[5:]]
+    files = record(tmp_path / "a.wav", said), write(tmp_path / "a.txt", lines)
+    trained, lengths = open_model(tone_checkpoint), []
+    trained.tokenizer.is_published = True
+    trained.model.encoder.register_forward_pre_hook(lambda _, inputs: lengths.extend(inputs[1].tolist()))
+    together, apart = Aligner(trained).align(*files), aligner.align(*files)
+    assert len(lengths) == 2 and [row.text for row in together.transcript.segments] == lines
+    assert [(part.kind, part.heard) for part in together.left_out] == [("not-in-transcript", said[4])]
+    for row, alone in zip(together.transcript.segments, apart.transcript.segments, strict=True):
+        assert (row.start, row.end) == pytest.approx((alone.start, alone.end), abs=0.25)
+        assert (row.score < 0.9) == (row.text == lines[1])
+
+
 def test_what_was_not_spoken_or_not_written_is_reported(aligner, tmp_path):
     lines = [*SENTENCES[1:4], *SENTENCES[5:7], SENTENCES[20], *SENTENCES[7:10], SENTENCES[21]]
     alignment = aligner.align(record(tmp_path / "a.wav", SENTENCES[:10]), write(tmp_path / "a.txt", lines))

@@ -12,6 +12,7 @@ from safetensors.torch import load, save_file
 
 from icefall_stable import Transcriber, load_model
 from icefall_stable.cli.main import main
+from icefall_stable.decoding.decode import decode, plan_decode
 from icefall_stable.decoding.scoring.readings import as_read
 from icefall_stable.decoding.transcribe.chunks import Chunker
 from icefall_stable.decoding.transcribe.joining import rejoined
@@ -151,6 +152,8 @@ def test_a_language_model_needs_no_weights(tmp_path):
         ([-2, 3, -4, 2], [11]),
         ([-2, -3], [-2, -3]),
         ([-2, 6, -0.5, 6, 6, -3, 2, -0.5], [-2, 12.5, 6, -3, 2, -0.5]),
+        ([7, 7.5, 0.75, -5, 3], [7, 8.25, -5, 3]),  # no scrap is left alone
+        ([0.75, 7, 7.5, 9], [7.75, 7.5, 9]),
     ],
 )
 def test_a_published_model_hears_segments_together(seconds, joined):
@@ -163,6 +166,27 @@ def test_a_published_model_hears_segments_together(seconds, joined):
     ]
     found = rejoined(segments, SegmentConfig())
     assert [len(segment.sound) / (-100 if segment.silent else 100) for segment in found] == joined
+
+
+def test_joined_segments_end_at_the_longest_pause():
+    spoken = [(0, 3.7), (4.2, 7.4), (8.3, 11.8), (12.2, 15.8), (16.2, 19.8)]
+    sound = Sound(fbank=np.zeros((400, 1)))
+    segments = [Segment(400 * place, sound, False, speech=(own,)) for place, own in enumerate(spoken)]
+    assert [segment.seconds for segment in rejoined(segments, SegmentConfig())] == [(0, 8), (8, 20)]
+
+
+def test_decode_hears_a_long_recording_as_transcribe_does(models, table):
+    quiet = np.random.default_rng(0).normal(0, 1e-3, 6 * 16000)
+    soundfile.write("a.wav", np.tile(np.concatenate([tone_audio("ONE TWO SIX"), quiet[:9000]] * 3 + [quiet]), 6), 16000)
+    (score,) = decode(plan_decode({"source": table, "checkpoint": models["parakeet-ctc"], "language": "none"})).values()
+    assert score.results[0].hypothesis.split() == Transcriber(models["parakeet-ctc"]).transcribe("a.wav").text.split()
+
+
+@pytest.mark.parametrize("kind", ["parakeet-ctc", "whisper"])
+def test_results_with_and_without_a_language_are_both_kept(models, table, kind):
+    for flags in ([], ["--language", "en"]):
+        assert run("decode", table, "--checkpoint", models[kind], *flags) == 0
+    assert len(list(table.parent.glob("exp/*/recogs-*"))) == 2
 
 
 @pytest.mark.parametrize(

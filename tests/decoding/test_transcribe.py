@@ -328,7 +328,20 @@ def test_subtitles_break_at_pauses_and_stay_short():
     words = [Word("WORDS", 3599 + n / 4, 3599.25 + n / 4, 1) for n in range(16)] + [Word("LATER", 3700, 3700.3, 1)]
     line = " ".join(["WORDS"] * 7)
     assert Transcript(None, 4000, 0, tuple(words)).to_srt() == (
-        f"1\n00:59:59,000 --> 01:00:02,500\n{line}\n{line}\n\n"
-        "2\n01:00:02,500 --> 01:00:03,000\nWORDS WORDS\n\n"
+        f"1\n00:59:59,000 --> 01:00:01,750\n{line}\nWORDS WORDS WORDS WORDS\n\n"
+        "2\n01:00:01,750 --> 01:00:03,000\nWORDS WORDS WORDS WORDS WORDS\n\n"
         "3\n01:01:40,000 --> 01:01:40,300\nLATER\n\n"
     )
+
+
+@pytest.mark.parametrize(
+    "cues",
+    [
+        ["Go on, he said, and sat down.", "We did, in the end, go on with it."],
+        ["So. If it is as you say it is,", "then we go on to the end of it."],
+        ["It is all one to me if we", "go on with it."],
+    ],
+)
+def test_subtitles_end_with_a_sentence_or_a_clause_and_leave_no_word_alone(cues):
+    words = [Word(text, n * 0.55, n * 0.55 + 0.4, 1) for n, text in enumerate(" ".join(cues).split())]
+    assert Transcript(None, 60, 0, tuple(words)).to_srt().splitlines()[2::4] == cues

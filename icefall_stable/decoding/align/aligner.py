@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -87,7 +88,8 @@ class Aligner:
                 f"Hardly any of {text} was found in {audio}. Check that they belong together, and with `transcribe` "
                 "that the model understands this speech."
             )
-        layout = Layout(script, self._tokenizer, self._listener.frame_seconds, segments, runs)
+        min_pause = self._config.segments.min_pause if self._tokenizer.is_published else math.inf
+        layout = Layout(script, self._tokenizer, self._listener.frame_seconds, segments, runs, min_pause)
         words = tuple(word for piece in layout.pieces for word in piece.words)
         utterances = tuple(layout.utterances(self._config.min_segment, self._config.segments.max_segment))
         transcript = Transcript(
@@ -114,13 +116,13 @@ class Aligner:
     def _hear(self, source: Source, scratch: IO[bytes]) -> Iterator[HeardSegment]:
         """The first pass, in any order. What the second needs of the encoder's output is kept on disk."""
         front_end = self._listener.recognizer.front_end
-        for pool in in_pools(source.speech(self._config.segments)):
+        for pool in in_pools(source.speech(self._config.segments, rejoin=self._tokenizer.is_published)):
             for index, heard in self._listener.hear([segment.model_input(front_end) for _, segment in pool]):
                 _, segment = pool[index]
                 if heard is None:
                     raise UserError(f"{source.name}, from {segment.seconds[0]:.2f} s: {NOT_FINITE}.")
                 pauses = find_pauses(segment, _SHORTEST_PAUSE)
-                yield HeardSegment(*segment.seconds, pauses, heard.hypothesis, scratch.tell())
+                yield HeardSegment(*segment.seconds, pauses, heard.hypothesis, scratch.tell(), segment.voiceless)
                 # By way of memory, since numpy would not say why a write has failed.
                 np.save(both := io.BytesIO(), heard.frames.cpu().numpy())
                 np.save(both, heard.scores)

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from icefall_stable.decoding.align.script import Script
 from icefall_stable.decoding.align.viterbi import Run
 from icefall_stable.decoding.search.config import Hypothesis
-from icefall_stable.decoding.transcribe.transcript import Passage, Transcript
-from icefall_stable.decoding.transcribe.words import Word, place_words, spoken_part, text_of, timed_words
+from icefall_stable.decoding.transcribe.transcript import Passage, Transcript, are_sure
+from icefall_stable.decoding.transcribe.words import Word, has_sound, place_words, spoken_part, text_of, timed_words
 from icefall_stable.text.tokenizer import Tokenizer
 
 NOT_WRITTEN, NOT_SPOKEN, DIFFERENT, NO_PAUSE = "not-in-transcript", "not-spoken", "differs", "no-pause"
@@ -28,6 +28,7 @@ class HeardSegment:
     pauses: list[tuple[float, float]]
     hypothesis: Hypothesis
     offset: int  # of its frames and scores, in the scratch file
+    voiceless: bool
 
 
 @dataclass(frozen=True)
@@ -67,17 +68,25 @@ Group = list[Piece]
 
 
 class Layout:
-    """The best path in seconds."""
+    """The best path in seconds. Segments that were heard together are parted again, at pauses of `min_pause`."""
 
     def __init__(
-        self, script: Script, tokenizer: Tokenizer, frame_seconds: float, segments: list[HeardSegment], runs: list[Run]
+        self,
+        script: Script,
+        tokenizer: Tokenizer,
+        frame_seconds: float,
+        segments: list[HeardSegment],
+        runs: list[Run],
+        min_pause: float,
     ) -> None:
-        self.script, self.tokenizer, self.frame_seconds = script, tokenizer, frame_seconds
+        self.script, self.tokenizer, self.frame_seconds, self._min_pause = script, tokenizer, frame_seconds, min_pause
         self.pieces: list[Piece] = []
         self._heard: list[Word] = []
         by_segment = {number: list(own) for number, own in groupby(runs, key=lambda run: run.segment)}
         for number, segment in enumerate(segments):
-            self._add_segment(segment, by_segment.get(number, []))
+            self._add_segment(
+                segment, [part for run in by_segment.get(number, []) for part in self._parts(segment, run)]
+            )
 
     def utterances(self, shortest: float, longest: float) -> Iterator[Passage]:
         """Pieces are joined where a sentence goes on after a brief pause, and then where one is too short."""
@@ -107,6 +116,22 @@ class Layout:
             line = self.script.words[first].line if written else None
             yield LeftOut(kind, start, max(start, end), line, text_of(written), text_of(heard))
 
+    def _parts(self, segment: HeardSegment, run: Run) -> list[Run]:
+        """Parted where the sound has a pause, and the model has no word."""
+        edges = [*self.script.between(run.position, run.stop), len(run.emitted.tokens)]
+        spans = [self._sounding(run.emitted.part(*word)) for word in pairwise(edges)]
+        cuts = [
+            edge
+            for edge, ((_, last), (first, _)) in zip(edges[1:], pairwise(spans), strict=False)
+            if self._pause(segment, last, first, self._min_pause)
+        ]
+        return [run.part(*part) for part in pairwise([0, *cuts, edges[-1]])]
+
+    def _sounding(self, emitted: Hypothesis) -> tuple[int, int]:
+        """The frames of its first and last tokens that have a sound."""
+        first, last = spoken_part(emitted.tokens, 0, len(emitted.tokens), self.tokenizer)
+        return emitted.frames[first], emitted.frames[last]
+
     def _add_segment(self, segment: HeardSegment, runs: list[Run]) -> None:
         reached = 0
         for run in runs:
@@ -121,10 +146,13 @@ class Layout:
 
     def _span(self, segment: HeardSegment, run: Run, runs: list[Run]) -> tuple[float, float, bool]:
         """The run's start and end, and whether pauses part it from all other tokens in the segment."""
-        tokens = run.emitted.tokens
-        first, last = (run.emitted.frames[at] for at in spoken_part(tokens, 0, len(tokens), self.tokenizer))
-        others = [frame for frame in segment.hypothesis.frames if not any(x.begin <= frame < x.end for x in runs)]
-        others += [frame for other in runs if other is not run for frame in other.emitted.frames]
+        (first, last), heard = self._sounding(run.emitted), segment.hypothesis
+        others = [
+            frame
+            for token, frame in zip(heard.tokens, heard.frames, strict=True)
+            if has_sound(token, self.tokenizer) and not any(x.begin <= frame < x.end for x in runs)
+        ]
+        others += [frame for other in runs if other is not run for frame in self._sounding(other.emitted)]
         before = self._pause(segment, max((frame for frame in others if frame <= first), default=None), first)
         after = self._pause(segment, last, min((frame for frame in others if frame > first), default=None))
         start = before[1] if before else self._time(segment, first)
@@ -133,14 +161,21 @@ class Layout:
     def _note_heard(self, segment: HeardSegment, begin: int, end: float) -> None:
         first, stop = (sum(frame < limit for frame in segment.hypothesis.frames) for limit in (begin, end))
         part = segment.hypothesis.part(first, stop)
-        self._heard += timed_words(part, self.tokenizer, segment.start, segment.end, self.frame_seconds)
+        words = list(timed_words(part, self.tokenizer, segment.start, segment.end, self.frame_seconds))
+        if any(has_sound(token, self.tokenizer) for token in part.tokens) and (
+            are_sure(words) or not segment.voiceless
+        ):
+            self._heard += words
 
-    def _pause(self, segment: HeardSegment, after: int | None, before: int | None) -> tuple[float, float] | None:
+    def _pause(
+        self, segment: HeardSegment, after: int | None, before: int | None, shortest: float = 0.0
+    ) -> tuple[float, float] | None:
         """Where the speech before the longest pause between two frames ends, and where that after it starts."""
         if after is None or before is None:
             return (segment.start,) * 2 if after is None else (segment.end,) * 2
         low, high = self._time(segment, after), self._time(segment, before)
-        if not (pauses := [pause for pause in segment.pauses if low < sum(pause) / 2 <= high]):
+        pauses = [(start, end) for start, end in segment.pauses if low < (start + end) / 2 <= high]
+        if not any(min(end, high) - max(start, low) >= shortest for start, end in pauses):
             return None
         start, end = max(pauses, key=lambda pause: pause[1] - pause[0])
         middle = (start + end) / 2
@@ -167,7 +202,7 @@ def _seconds(group: Group) -> float:
 
 def _follows(piece: Piece, before: Piece) -> bool:
     """Whether nothing lies between the two but a little silence."""
-    adjacent = piece.run.previous is before.run and piece.run.position == before.run.stop
+    adjacent = piece.run.position == before.run.stop
     return adjacent and not piece.heard_before and piece.start - before.end <= _LONGEST_JOINED_SILENCE
 
 

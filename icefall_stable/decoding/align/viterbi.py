@@ -44,12 +44,22 @@ class Run:
     emitted: Hypothesis
     begin: int
     end: int
-    misfit: float  # how much likelier the heard tokens are than these, as a logarithm
+    misfits: list[float]  # from each token to the next, how much likelier what was heard is, as a logarithm
     previous: "Run | None"
+
+    @property
+    def misfit(self) -> float:
+        return sum(self.misfits)
 
     @property
     def stop(self) -> int:
         return self.position + len(self.emitted.tokens)
+
+    def part(self, first: int, stop: int) -> "Run":
+        """Of these tokens."""
+        moments = [self.begin, *self.emitted.frames[1:], self.end]
+        own = self.emitted.part(first, stop), moments[first], moments[stop], self.misfits[first:stop]
+        return Run(self.segment, self.position + first, *own, None)
 
 
 class Path(NamedTuple):
@@ -176,9 +186,11 @@ class _Trellis:
 
     def _trace(self, row: int, end: int) -> Run:
         """The run that has come to `row` at the moment `end`."""
-        gain, moment, source, frames, log_probs = self._best[row, end], end, _FROM_TEXT, [], []
+        moment, source, frames, log_probs = end, _FROM_TEXT, [], []
+        scores = []  # the path's after each token, less the reward for heard tokens
         durations: tuple[int, ...] = ()
         while source == _FROM_TEXT:
+            scores.append(self._best[row, moment] - HEARD_REWARD * self._heard_before[moment])
             arrival = int(self._arrival[row, moment])
             row, moment, source = row - 1, int(self._emitted[row, arrival]), int(self._source[row, arrival])
             if self._viterbi.listener.topology.durations:
@@ -194,10 +206,10 @@ class _Trellis:
             previous = (
                 self._viterbi.gap_before(position).last if cell < 0 else self._trace(*divmod(cell, self._frames + 1))
             )
-        rewards = TEXT_REWARD * len(frames) + HEARD_REWARD * (self._heard_before[end] - self._heard_before[begin])
+        misfits = TEXT_REWARD - np.diff([score - HEARD_REWARD * self._heard_before[begin], *scores[::-1]])
         tokens = self._viterbi.script.tokens[position : position + len(frames)]
         emitted = Hypothesis(tokens, frames[::-1], log_probs[::-1], durations)
-        return Run(self._segment, position, emitted, begin, end, float(rewards - (gain - score)), previous)
+        return Run(self._segment, position, emitted, begin, end, misfits.tolist(), previous)
 
 
 def _predictions(script: Script, positions: list[int], listener: Listener) -> torch.Tensor:

@@ -15,10 +15,10 @@ from icefall_stable.decoding.search.config import Candidate, Hypothesis
 from icefall_stable.decoding.transcribe.chunks import Chunker, Inlet, PauseCutter
 from icefall_stable.decoding.transcribe.recordings import MOST_CHANNELS, Source, mono_samples
 from icefall_stable.decoding.transcribe.times import fit_to_speech
-from icefall_stable.decoding.transcribe.transcript import Failure, Transcript, nbest_lists, passage_of
+from icefall_stable.decoding.transcribe.transcript import Failure, Transcript, are_sure, nbest_lists, passage_of
 from icefall_stable.decoding.transcribe.words import LAST_TOKEN_SECONDS, timed_words, word_edges
 from icefall_stable.errors import UserError
-from icefall_stable.features.speech import SURE_SCORE, Kind, Segment, SegmentConfig
+from icefall_stable.features.speech import Kind, Segment, SegmentConfig
 from icefall_stable.text.tokenizer import Tokenizer
 
 _DOUBT_SECONDS = 5.0  # a beam search may change its mind about so much of the past
@@ -117,7 +117,7 @@ class PauseStream(Stream):
             raise UserError(f"The stream, at {start:.2f} s: {NOT_FINITE}.")
         recognizer, tokenizer = self._recognizer, self._tokenizer
         words = tuple(timed_words(paths[0].hypothesis, tokenizer, start, end, recognizer.frame_seconds))
-        if segment.voiceless and not (words and passage_of(words, start, end).score >= SURE_SCORE):
+        if segment.voiceless and not are_sure(words):
             return
         self._spoken += end - start
         if words:
@@ -221,7 +221,7 @@ class ChunkStream(Stream):
             start, end = min(start, self.seconds), min(end, self.seconds)
         if words := tuple(timed_words(line, self._tokenizer, start, end, self._frame_seconds)):
             passage = passage_of(words, words[0].start, words[-1].end)
-            if self._kind == "silent" or (self._kind == "voiceless" and passage.score < SURE_SCORE):
+            if self._kind == "silent" or (self._kind == "voiceless" and not are_sure(words)):
                 return
             self._silence -= (passage.end - passage.start) * (self._kind == "voiceless")
             count = self._recognizer.searcher.config.nbest

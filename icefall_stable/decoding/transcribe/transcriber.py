@@ -26,11 +26,18 @@ from icefall_stable.decoding.transcribe.outputs import one_line
 from icefall_stable.decoding.transcribe.recordings import Channel, Clip, PathLike, Source
 from icefall_stable.decoding.transcribe.streams import MakeWatcher, Stream, accept_together, follow, open_stream
 from icefall_stable.decoding.transcribe.times import fit_to_speech
-from icefall_stable.decoding.transcribe.transcript import Failure, Passage, Transcript, nbest_lists, passage_of
+from icefall_stable.decoding.transcribe.transcript import (
+    Failure,
+    Passage,
+    Transcript,
+    are_sure,
+    nbest_lists,
+    passage_of,
+)
 from icefall_stable.decoding.transcribe.words import timed_words
 from icefall_stable.errors import UserError
 from icefall_stable.features.frames import MIN_FEATURE_FRAMES
-from icefall_stable.features.speech import FRAMES_PER_SECOND, SURE_SCORE, Segment, SegmentConfig
+from icefall_stable.features.speech import FRAMES_PER_SECOND, Segment, SegmentConfig
 from icefall_stable.model.published import WhisperText, needs_lattice
 from icefall_stable.text.normalization import uncased
 
@@ -202,7 +209,7 @@ class Transcriber:
         if not paths:
             return Failure(source.path, f"{source.name}, from {start:.2f} s: {NOT_FINITE}.")
         words = tuple(timed_words(paths[0].hypothesis, self._tokenizer, start, end, self._recognizer.frame_seconds))
-        if segment.voiceless and not (words and passage_of(words, start, end).score >= SURE_SCORE):
+        if segment.voiceless and not are_sure(words):
             source.silence = round(source.silence + end - start, 2)
             return Transcript(source.path, end, 0.0)
         words = tuple(fit_to_speech(words, segment.speech))

@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ from icefall_stable.common.console import printable
 from icefall_stable.decoding.search.config import Candidate
 from icefall_stable.decoding.transcribe.words import Word, text_of
 from icefall_stable.errors import UserError
+from icefall_stable.features.speech import SURE_SCORE
 from icefall_stable.text.normalization import display_width, join_words
 from icefall_stable.text.tokenizer import Tokenizer
 
@@ -24,6 +26,7 @@ _LINE_COLUMNS = 42  # a Chinese character takes two
 _CUE_LINES = 2
 _CUE_SECONDS = 6.0
 _GAP_SECONDS = 0.6
+_SENTENCE_END, _CLAUSE_END = re.compile(r"[.!?…。！？؟।]\W*$"), re.compile(r"[,;:，、；：،]\W*$")
 _SAME_MOMENT = 0.2  # seconds; word times cannot tell who began first, so the channels keep their order
 
 Cue = list[list[Word]]  # its lines
@@ -46,6 +49,11 @@ def passage_of(words: Sequence[Word], start: float, end: float) -> Passage:
     """Recognised words, scored by the geometric mean of their confidences."""
     score = geometric_mean([max(word.confidence, 1e-4) for word in words])
     return Passage(round(start, 2), round(end, 2), text_of(words), round(score, 4))
+
+
+def are_sure(words: Sequence[Word]) -> bool:
+    """Whether they may stand where no voice was heard."""
+    return bool(words) and passage_of(words, 0, 0).score >= SURE_SCORE
 
 
 @dataclass(frozen=True)
@@ -196,23 +204,48 @@ def _passages(transcript: Transcript) -> Iterator[tuple[float, str]]:
     yield from ((words[first].start, text_of(words[first:end])) for first, end in pairwise([0, *breaks, len(words)]))
 
 
-def _cues(words: Iterable[Word]) -> Iterator[Cue]:
+def _cues(words: Sequence[Word]) -> Iterator[Cue]:
     """Runs of words that fit on two lines and a few seconds, with no pause inside."""
-    cue: Cue = []
+    first = 0
+    while first < len(words):
+        stop = _furthest(words, first)
+        if _goes_on(words, stop):
+            stop = max(range(first + 1, stop + 1), key=partial(_merit_of_break, words, first, stop))
+        yield _lines(words[first:stop])
+        first = stop
+
+
+def _goes_on(words: Sequence[Word], place: int) -> bool:
+    """Whether the word at `place` follows the one before without a pause."""
+    return place < len(words) and words[place].start - words[place - 1].end <= _GAP_SECONDS
+
+
+def _furthest(words: Sequence[Word], first: int) -> int:
+    """Where the longest cue from `first` on stops."""
+    stop = first + 1
+    while (
+        _goes_on(words, stop)
+        and words[stop].end - words[first].start <= _CUE_SECONDS
+        and len(_lines(words[first : stop + 1])) <= _CUE_LINES
+    ):
+        stop += 1
+    return stop
+
+
+def _merit_of_break(words: Sequence[Word], first: int, furthest: int, stop: int) -> tuple[int, ...]:
+    """Neither cue should be a flash of a word or two. Then the end of a sentence is best, and that of a clause next."""
+    least, text = (furthest - first + 2) // 3, words[stop - 1].text
+    is_even = stop - first >= least and all(_goes_on(words, stop + ahead) for ahead in range(least))
+    return is_even, bool(_SENTENCE_END.search(text)), bool(_CLAUSE_END.search(text)), stop
+
+
+def _lines(words: Iterable[Word]) -> Cue:
+    lines: Cue = []
     for word in words:
-        fits = bool(cue) and display_width(text_of([*cue[-1], word])) <= _LINE_COLUMNS
-        if cue and (
-            word.start - cue[-1][-1].end > _GAP_SECONDS
-            or word.end - cue[0][0].start > _CUE_SECONDS
-            or (len(cue) == _CUE_LINES and not fits)
-        ):
-            yield cue
-            cue = []
-        if not (cue and fits):
-            cue.append([])
-        cue[-1].append(word)
-    if cue:
-        yield cue
+        if not lines or display_width(text_of([*lines[-1], word])) > _LINE_COLUMNS:
+            lines.append([])
+        lines[-1].append(word)
+    return lines
 
 
 def _cue_block(cue: Cue, decimal_mark: str, escape: Callable[[str], str] = str) -> str:

@@ -105,14 +105,14 @@ def place_words(
 
 
 def spoken_part(tokens: Sequence[int], first: int, stop: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """The first and the last of those from `first` to `stop` that have a sound.
-
-    Punctuation is emitted somewhere in a pause, and doubt about it is none about the word. So is a published model's
-    lone space.
-    """
-    silent = _PUNCTUATION + WORD_START * tokenizer.is_published
-    spoken = [at for at in range(first, stop) if tokenizer.piece(tokens[at]).strip(silent)]
+    """The first and the last of those from `first` to `stop` that have a sound."""
+    spoken = [at for at in range(first, stop) if has_sound(tokens[at], tokenizer)]
     return (spoken[0], spoken[-1]) if spoken else (first, stop - 1)
+
+
+def has_sound(token: int, tokenizer: Tokenizer) -> bool:
+    """Punctuation and a published model's lone space come somewhere in a pause, and say nothing about the word."""
+    return bool(tokenizer.piece(token).strip(_PUNCTUATION + WORD_START * tokenizer.is_published))
 
 
 def _size(text: str) -> int:
