@@ -12,7 +12,7 @@ from icefall_stable.review.review import ReviewConfig, review
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, ReviewConfig)
     add_overwrite_flag(parser)
-    add_flags(parser, DecodeConfig, without=["nbest", "encoding", "onnx", *every_flag(StreamConfig)])
+    add_flags(parser, DecodeConfig, without=["nbest", "encoding", *every_flag(StreamConfig)])
 
 
 def run(args: argparse.Namespace) -> None:

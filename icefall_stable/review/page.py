@@ -3,12 +3,14 @@
 import base64
 import hashlib
 import json
+import re
 from pathlib import Path
 from string import Template
 from typing import Any
 
 _PARTS = Path(__file__).with_name("parts")
 _SCRIPTS = ("common.js", "summary.js", "edits.js", "utterances.js")
+_FOLDERS = re.compile(r"""(?<![^\s'"(=\[])/(?:[^/'",:;()\n]*[^/'",:;()\s]/)+""")
 
 
 def render(content: dict[str, Any]) -> str:
@@ -20,6 +22,11 @@ def render(content: dict[str, Any]) -> str:
     )
     data = json.dumps(content, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
     return Template(_part("page.html")).substitute(policy=policy, style=style, script=script, data=data)
+
+
+def without_folders(message: str) -> str:
+    """The page is sent to others, so its messages name files without the folders that they lie in."""
+    return _FOLDERS.sub("", message)
 
 
 def _part(name: str) -> str:

@@ -20,9 +20,8 @@ from icefall_stable.data.manifests.cuts import cut_written
 from icefall_stable.data.manifests.manifest import SPEED_COPY
 from icefall_stable.data.marks import MARKS
 from icefall_stable.data.prepared import CutList, PreparedData
-from icefall_stable.decoding.align.mismatch import judge_labels
-from icefall_stable.decoding.decode import DecodeConfig, SplitDecoder, Splits, TextDecoder, open_test_sets, score_set
-from icefall_stable.decoding.recognizer import Recognizer
+from icefall_stable.decoding.align.mismatch import Verdict
+from icefall_stable.decoding.decode import DecodeConfig, Splits, TextDecoder, open_test_sets, score_set
 from icefall_stable.decoding.scoring.rates import Score
 from icefall_stable.decoding.scoring.systems import compare
 from icefall_stable.decoding.search.weights import load_fusion
@@ -31,6 +30,7 @@ from icefall_stable.errors import UserError
 from icefall_stable.model.published import WhisperText
 from icefall_stable.options import Options, option
 from icefall_stable.review.clips import add_clips
+from icefall_stable.review.judging import JudgingDecoder, RememberingRecognizer
 from icefall_stable.review.page import render
 from icefall_stable.review.run import describe_run
 from icefall_stable.review.utterances import Row, confusions, rows_of, speaker_rates
@@ -70,7 +70,7 @@ def review(config: ReviewConfig, decoding: DecodeConfig, outputs: Outputs) -> di
         summaries.append(summary)
         rows += own
     # What most needs a listener is listed first, and gets the audio.
-    listed = sorted(rows, key=lambda row: (not row.suspect, *row.badness))[:MOST_LISTED]
+    listed = sorted(rows, key=lambda row: (not (row.suspect or row.failure), *row.badness))[:MOST_LISTED]
     clips = add_clips(listed, config.max_clips)
     content = {
         "model": model.describe(),
@@ -101,7 +101,7 @@ class _Model:
         like: "_Model | None" = None,
     ) -> None:
         self.choice, self.config = choice, config
-        self.opened = opened = open_any(choice, data=data, language=config.language)
+        self.opened = opened = open_any(choice, data=data, language=config.language, onnx=None if like else config.onnx)
         if isinstance(opened, TrainedModel):
             language = check_language(config.language) if config.language else opened.language
             self.opened = replace(opened, language=language)
@@ -118,22 +118,30 @@ class _Model:
             if self.sets[name].language != theirs.language:
                 self.sets[name] = replace(self.sets[name], language=theirs.language, both_sides=True)
 
-    def score(self, name: str) -> Score:
+    def score(self, name: str, keys: dict[str, tuple[int, ...]] | None = None) -> tuple[Score, Verdict | None]:
+        """Given the `keys` of the utterances' marks, it judges the labels too, if it can."""
         opened, test_set = self.opened, self.sets[name]
         if isinstance(opened, WhisperText):
             with suppress(UserError):
                 opened.set_language(None)
                 opened.set_language(uncased(test_set.language))
-            return score_set(test_set, TextDecoder(opened, test_set.language))[name]
+            return score_set(test_set, TextDecoder(opened, test_set.language))[name], None
         search, fusion = load_fusion(self.config.search, opened, test_set.language)
-        recognizer = Recognizer(opened.model, search, self.config.batches.max_duration, fusion)
-        return score_set(test_set, SplitDecoder(opened.tokenizer, recognizer, test_set.language))[name]
+        recognizer = RememberingRecognizer(opened, search, fusion, self.config.batches.max_duration)
+        decoder = JudgingDecoder(opened, recognizer, test_set.language, self.choice, keys)
+        return score_set(test_set, decoder)[name], decoder.judge.verdict() if decoder.judge else None
+
+    def summary(self, score: Score, marks: np.ndarray) -> dict[str, Any]:
+        """The rates, and what makes them too bad or too good. The `marks` are the utterances'."""
+        heard = self.opened.training_data if isinstance(self.opened, TrainedModel) else None
+        trained_on = int(heard.was_heard(marks).sum()) if heard else 0
+        return score.to_dict() | {"failures": len(score.failures), "trained_on": trained_on}
 
     def describe(self) -> dict[str, Any]:
         file = self.choice.checkpoint
         folder = self.choice.exp_dir if file is None else file.parent if isinstance(file, Path) else None
         label = folder.resolve().name if folder else ""
-        return {"folder": label, "weights": self.opened.name, "run": describe_run(folder) if folder else None}
+        return {"folder": label, "weights": Path(self.opened.name).name, "run": folder and describe_run(folder)}
 
 
 def _originals(test_set: TestSet, cuts: CutList) -> TestSet:
@@ -151,37 +159,39 @@ def _originals(test_set: TestSet, cuts: CutList) -> TestSet:
 def _review_split(
     name: str, cuts: CutList, model: _Model, other: _Model | None
 ) -> tuple[Score, dict[str, Any], list[Row]]:
-    score, second = model.score(name), other.score(name) if other else None
+    found, marks = _find_cuts(cuts), np.concatenate([np.zeros(0, MARKS), *cuts.marks()])
+    score, verdict = model.score(name, {one: marks["keys"][number] for one, (number, _) in found.items()})
+    second = other.score(name)[0] if other else None
     if second and [one.reference for one in score.results] != [one.reference for one in second.results]:
         score, second = score.rescored(without_style), second.rescored(without_style)
     rows = rows_of(name, score, second)
-    _find_cuts(rows, cuts)
-    measure, language = score.headline[0], uncased(model.sets[name].language)
-    summary = {"name": name, "measure": measure, "language": language, **score.to_dict()}
-    summary |= {"failures": len(score.failures), "speakers": speaker_rates(score, second)}
-    if isinstance(model.opened, TrainedModel):
-        summary["trained_on"] = _judge(rows, cuts, model.choice, model.opened, model.sets[name])
-    if second:
-        summary |= {"other": second.to_dict(), "change": asdict(compare(second, score)[measure])}
+    for row in (row for row in rows if row.id in found):
+        number, row.label = found[row.id]
+        row.place = cuts, number
+    if verdict:
+        _add_misfits(rows, verdict)
+    measure, marks = score.headline[0], marks[[number for number, _ in found.values()]]
+    summary = {"name": name, "measure": measure, "language": uncased(model.sets[name].language)}
+    summary |= model.summary(score, marks) | {"speakers": speaker_rates(score, second)}
+    if other and second:
+        changes = [row.errors - row.other["errors"] for row in rows if row.other]
+        tallies = {"better": sum(one < 0 for one in changes), "worse": sum(one > 0 for one in changes)}
+        summary |= {"other": other.summary(second, marks), "change": asdict(compare(second, score)[measure]) | tallies}
     return score, summary, rows
 
 
-def _find_cuts(rows: list[Row], cuts: CutList) -> None:
-    by_id = {row.id: row for row in rows}
+def _find_cuts(cuts: CutList) -> dict[str, tuple[int, str]]:
+    """Each utterance's number, and its label as written."""
+    found = {}
     for number in np.flatnonzero(~cuts.is_speed_copy()).tolist():
         with suppress(ValueError, LookupError, TypeError, AttributeError):  # its row says why it was not decoded
-            row = by_id[str((cut := cuts.read(number)[0])["id"])]
-            row.place, row.label = (cuts, number), cut_written(cut)
+            cut = cuts.read(number)[0]
+            found[str(cut["id"])] = number, cut_written(cut)
+    return found
 
 
-def _judge(rows: list[Row], cuts: CutList, choice: CheckpointChoice, trained: TrainedModel, test_set: TestSet) -> int:
-    """Give the rows their misfits. Returns how many of them the model was trained on."""
-    marks = np.concatenate([np.zeros(0, MARKS), *cuts.marks()])
-    numbers = {row.id: row.place[1] for row in rows if row.place}
-    keys = {name: marks["keys"][number] for name, number in numbers.items()}
-    verdict = judge_labels(test_set.batches(), trained, keys, choice, seconds=test_set.seconds)
+def _add_misfits(rows: list[Row], verdict: Verdict) -> None:
     misfits, suspects = {fit.id: fit.misfit for fit in verdict.fits}, {fit.id for fit in verdict.suspects}
     reasons = {problem.id: problem.detail for problem in verdict.not_compared}
     for row in rows:
         row.misfit, row.suspect, row.not_judged = misfits.get(row.id), row.id in suspects, reasons.get(row.id)
-    return int(trained.training_data.was_heard(marks[list(numbers.values())]).sum()) if trained.training_data else 0

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from icefall_stable.checkpoint.averaging import has_checkpoints
+from icefall_stable.checkpoint.onnx_encoder import RECORD_NAME
 from icefall_stable.checkpoint.outcome import START, Outcome
+from icefall_stable.review.page import without_folders
 from icefall_stable.training.guard.incidents import INCIDENTS_FILE
 from icefall_stable.training.report.history import read_history
 
@@ -18,7 +20,9 @@ _RATE = re.compile(r"valid/(.+)/(wer|cer)")
 
 
 def describe_run(folder: Path) -> dict[str, Any] | None:
-    """None for a folder that holds no run."""
+    """None for a folder that holds no run. An export belongs to the run in whose folder it lies."""
+    if (folder / RECORD_NAME).is_file() and not has_checkpoints(folder):
+        folder = folder.resolve().parent
     if not (has_checkpoints(folder) or (folder / INCIDENTS_FILE).is_file()):
         return None
     history, _ = read_history(folder)
@@ -27,7 +31,7 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
     return {
         "state": history.state,
         "starts": len(history.stretches),
-        "reasons": history.stretches[-1].reasons if history.stretches else [],
+        "reasons": [without_folders(one) for stretch in history.stretches[-1:] for one in stretch.reasons],
         "incidents": list(map(asdict, history.incidents)),
         "blamed": list(islice(history.blamed.items(), _MOST_BLAMED)),
         "outcome": _describe_outcome(outcome) if outcome else None,
@@ -36,7 +40,6 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
 
 
 def _describe_outcome(outcome: Outcome) -> dict[str, Any]:
-    """The page is sent to others, so it names a starting model without the folders that it lies in."""
     candidates = [
         {"kind": one.kind, "name": Path(one.name).name, "rate": one.rate, "is_chosen": one.kind == outcome.chosen}
         for one in outcome.candidates

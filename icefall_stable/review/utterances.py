@@ -10,6 +10,7 @@ from typing import Any
 from icefall_stable.data.prepared import CutList
 from icefall_stable.decoding.scoring.rates import Result, Score
 from icefall_stable.decoding.scoring.reports import Pair, align_words
+from icefall_stable.review.page import without_folders
 from icefall_stable.text.normalization import split_words
 
 _MOST_CONFUSIONS = 30
@@ -47,6 +48,7 @@ class Row:
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "place" and value is not None}
+        fields |= {name: without_folders(fields[name]) for name in fields.keys() & {"failure", "not_judged", "no_clip"}}
         if self.misfit is not None:  # JSON has no infinity, which is that of a text too long for its audio
             fields["misfit"] = round(self.misfit, 2) if math.isfinite(self.misfit) else "Infinity"
         return fields

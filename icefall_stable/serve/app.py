@@ -42,7 +42,8 @@ def serve(transcriber: Transcriber, config: ServeConfig, bound: socket.socket) -
 
     def listen() -> None:
         try:
-            ended.set_result(server.run([bound]))
+            server.run([bound])
+            ended.set_result(None)
         except BaseException as error:
             ended.set_exception(error)
         engine.stop()

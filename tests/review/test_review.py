@@ -10,6 +10,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from icefall_stable.cli.main import main
 from icefall_stable.data.manifests.cuts import cut_text
+from icefall_stable.data.sources.source import SourceConfig
+from icefall_stable.decoding.align.mismatch import find_mismatches
+from icefall_stable.decoding.recognizer import Recognizer
 from icefall_stable.decoding.scoring.rates import Result, score_results
 from icefall_stable.review.page import render
 from icefall_stable.review.utterances import confusions, rows_of
@@ -144,6 +147,16 @@ def test_a_person_listens_filters_and_corrects_and_prepare_has_the_labels(page, 
     assert (corpus / "table.csv").read_bytes() == source
 
 
+def test_the_keys_work_after_a_choice_and_with_caps_lock_and_an_unchanged_label_keeps_its_marks(page, report):
+    page.goto(report.as_uri())
+    page.focus("#kind")
+    page.select_option("#kind", "wrong")
+    for key in ("J", "R", "E", "Enter", "J", "X", "E", "Enter"):
+        page.keyboard.press(key)
+    assert page.locator(".row:has-text('Confirmed') .id").all_text_contents() == ["007"]
+    assert page.locator(".row.unusable .id").all_text_contents() == ["added"]
+
+
 def test_a_run_is_shown_with_its_start_and_curves_and_compared(page, corpus, tone_checkpoint, tones, tmp_path):
     run(tones, start := tmp_path / "start")
     run(tones, exp_dir := tmp_path / "exp", tensorboard=True, log_interval=2, init_from=start / "epoch-1.pt")
@@ -159,8 +172,11 @@ def test_a_run_is_shown_with_its_start_and_curves_and_compared(page, corpus, ton
     assert page.locator("#run polyline").count() == 3
     assert "State: done, after 1 start" in page.inner_text("#run")
     assert page.locator(".play:enabled").count() == 1
-    page.select_option("#kind", "worse")
-    assert "right" in listed(page)
+    page.click(f"button:has-text('{split['change']['worse']} utterances worse')")
+    assert "right" in listed(page) and len(listed(page)) == split["change"]["worse"]
+    flags = ["--checkpoint", tone_checkpoint, "--compare", exp_dir, "--data-dir", tones, "--splits", "train"]
+    page.goto(review(corpus, "seen.html", *flags, "--max-clips", 0).as_uri())
+    assert "The other model was trained on 24 of these" in page.inner_text("#rates")
 
 
 def test_right_to_left_and_chinese_text_read_properly(page, report, tmp_path):
@@ -186,6 +202,36 @@ def test_the_rates_are_decodes_and_training_has_no_speed_copies(corpus, report, 
     assert "default-src 'none'" in report.read_text()
     rows = content_of(review(corpus, "train.html", *flags[:2], "--splits", "train", "--max-clips", 0))["rows"]
     assert [(row["id"], row["suspect"], "clip" in row) for row in rows] == [("t2", True, False), ("t1", False, False)]
+
+
+def test_audio_is_encoded_once_for_the_texts_and_the_misfits(corpus, tone_checkpoint, monkeypatch):
+    encode, encoded = Recognizer.encode, []
+    monkeypatch.setattr(Recognizer, "encode", lambda one, batch: encoded.extend(batch) or encode(one, batch))
+    rows = content_of(review(corpus, "once.html", "--checkpoint", tone_checkpoint, "--max-clips", 0))["rows"]
+    assert len(encoded) == len(rows)
+    problems = find_mismatches(corpus / "table.csv", SourceConfig("none"), tone_checkpoint, max_misfit=0)
+    misfits = {one.id: float(re.search(r"misfit (\S+);", one.detail)[1]) for one in problems}
+    assert [row["misfit"] for row in rows] == pytest.approx([misfits[row["id"]] for row in rows], abs=0.1)
+
+
+def test_a_last_word_is_waited_for_as_in_decode(corpus, tone_checkpoint, monkeypatch):
+    waited = []
+    monkeypatch.setattr(Recognizer, "with_last_word", lambda _, features: waited.append(features) or features.clone())
+    rows = content_of(review(corpus, "waited.html", "--checkpoint", tone_checkpoint, "--max-clips", 0))["rows"]
+    assert len(waited) == len([row for row in rows if "misfit" in row]) == len(TEST_SET)
+
+
+def test_an_export_is_reviewed_from_onnx_and_the_page_names_no_folder(corpus, report, tone_checkpoint, tmp_path):
+    shutil.copytree(corpus, own := tmp_path / "my calls", ignore=shutil.ignore_patterns("data", "*.html"))
+    assert prepare(own) == 0
+    (own / "0.wav").unlink()
+    assert main(["export", "--checkpoint", str(tone_checkpoint), "--out-dir", str(own / "out"), "--int8", "false"]) == 0
+    path = review(own, "onnx.html", "--checkpoint", own / "out", "--onnx", "float32", "--compare", tone_checkpoint)
+    content = content_of(path)
+    assert content["model"]["weights"] == "pretrained-onnx-float32"
+    assert [row["hypothesis"] for row in content["rows"]] == [row["hypothesis"] for row in content_of(report)["rows"]]
+    assert "0.wav" in content["rows"][-1]["no_clip"]
+    assert "my calls" not in path.read_text() and tmp_path.name not in path.read_text()
 
 
 def test_features_alone_give_a_page_without_audio_and_other_files_are_kept(tones, tone_checkpoint, tmp_path, capsys):

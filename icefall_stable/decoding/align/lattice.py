@@ -1,6 +1,6 @@
 """The arcs of a model's lattice for a given text, from the full joiner or, where there is none, from the CTC head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ _RECURRENT_MEMORY = 128  # tokens; a transcript without full stops would otherwi
 # text's tokens and the model's own best few in each frame, which have nearly all the probability.
 _LARGE_VOCABULARY, _RIVALS_PER_FRAME = 2048, 3
 
+Encode = Callable[[Sequence[Tensor]], tuple[Tensor, Tensor]]  # as `Recognizer.encode`
+
 
 class Heard(NamedTuple):
     """What the model makes of some audio by itself."""
@@ -35,12 +37,13 @@ class Heard(NamedTuple):
 class Listener:
     """A model's view of audio, with and without a text."""
 
-    def __init__(self, model: Transducer, ruled_out: tuple[int, ...] = ()) -> None:
+    def __init__(self, model: Transducer, ruled_out: tuple[int, ...] = (), encode: Encode | None = None) -> None:
         """The tokens that are `ruled_out` are never heard, and compete with no text."""
         self.topology = topology = model.topology
         self._model, self._has_joiner = model, topology.has_joiner
         method = topology.greedy_search if topology.searches_prefixes else topology.beam_searches[0]
         self.recognizer = Recognizer(model, SearchConfig(method), BATCH_SECONDS, Fusion(ruled_out=ruled_out))
+        self._encode = encode or self.recognizer.encode
         self.allowed = np.setdiff1d(np.arange(model.config.vocab_size), np.array(ruled_out, np.int64))
         # How far back a prediction in the middle of a text must start.
         self.memory = (model.decoder.window or _RECURRENT_MEMORY) if self._has_joiner else 1
@@ -52,7 +55,7 @@ class Listener:
         project = self._model.joiner.encoder_proj if self._has_joiner else self._model.ctc_output
         assert project is not None
         for indices in self.recognizer.batches([len(features) for features in utterances]):
-            encoder_out, lengths = self.recognizer.encode([utterances[index] for index in indices])
+            encoder_out, lengths = self._encode([utterances[index] for index in indices])
             hypotheses = self.recognizer.searcher(encoder_out, lengths)
             for index, padded, length, hypothesis in zip(indices, encoder_out, lengths, hypotheses, strict=True):
                 frames = project(own := padded[:length])

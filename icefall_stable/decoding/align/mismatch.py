@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from icefall_stable.data.preparation.check import CheckConfig, CheckResult, chec
 from icefall_stable.data.preparation.examine import Examination
 from icefall_stable.data.records import Problem
 from icefall_stable.data.sources.source import SourceConfig
-from icefall_stable.decoding.align.lattice import Heard, Listener, text_symbols
+from icefall_stable.decoding.align.lattice import Encode, Heard, Listener, text_symbols
 from icefall_stable.decoding.align.styled import styled_tokens
 from icefall_stable.decoding.recognizer import NOT_FINITE
 from icefall_stable.decoding.scorers.spelling import Speller
@@ -99,27 +99,49 @@ def find_mismatches(
         if trained.training_data and found.features is not None:
             keys[found.utterance.id] = unprepared_marks(found)[0]
 
-    batches = source_batches(source, source_config, None, trained.model.encoder.front_end, POOL_SECONDS, note)
-    fits, suspects, others = judge_labels(batches, trained, keys, choice, max_misfit)
+    judge, front_end = LabelJudge(trained, keys, choice), trained.model.encoder.front_end
+    batches = source_batches(source, source_config, None, front_end, POOL_SECONDS, note)
+    for batch in track_batches(batches, "Comparing transcripts", front_end, None):
+        judge.add(batch)
+    fits, suspects, others = judge.verdict(max_misfit)
     if others and not fits:
         raise UserError(f"The model can judge nothing in {source}. In {others[0].id}, {others[0].detail}.")
     return [Problem(fit.id, MISMATCH, str(fit), unusable=False) for fit in suspects] + others
 
 
-def judge_labels(
-    batches: Iterable[Batch],
-    trained: TrainedModel,
-    keys: dict[str, tuple[int, ...]],
-    choice: CheckpointChoice,
-    max_misfit: float | None = None,
-    seconds: float | None = None,
-) -> Verdict:
-    """`keys` are those of each utterance's marks, which tell if it was trained on. The batches hold `seconds`."""
-    batches = track_batches(batches, "Comparing transcripts", trained.model.encoder.front_end, seconds)
-    results = list(_measure_by_history(batches, trained, keys, choice))
-    fits = [fit for fit in results if isinstance(fit, Fit)]
-    suspects = sorted(_over_limit(fits, _trained_on(keys, trained), max_misfit), key=lambda fit: -fit.misfit)
-    return Verdict(fits, suspects, [problem for problem in results if isinstance(problem, Problem)])
+class LabelJudge:
+    """Early weights judge what the run was trained on, and its final model the rest.
+
+    `keys` are those of each utterance's marks, which tell if it was trained on. They may grow with the batches.
+    `encode` stands for the final model's encoder, where a caller has its outputs already.
+    """
+
+    def __init__(
+        self,
+        trained: TrainedModel,
+        keys: dict[str, tuple[int, ...]],
+        choice: CheckpointChoice,
+        encode: Encode | None = None,
+    ) -> None:
+        self._trained, self._keys, self._span = trained, keys, early_span(choice)
+        self._final, self._results = _Judge(trained, encode), list[Fit | Problem]()
+        self._early: _Judge | None = None
+
+    def add(self, batch: Batch) -> None:
+        keys = {name: self._keys[name] for name in batch.cut_ids if self._span and name in self._keys}
+        if (learnt := _trained_on(keys, self._trained)) and self._span:
+            if self._early is None:
+                self._early = _Judge(opened := open_model(self._span, language=self._trained.spoken))
+                logger.info("What the model was trained on is judged by its weights of %s.", opened.name)
+            self._results += self._early.fits(batch, learnt)
+        self._results += (_not_compared(cut.cut_id, cut.detail) for cut in batch.rejected)
+        self._results += self._final.fits(batch, set(batch.cut_ids) - learnt)
+
+    def verdict(self, max_misfit: float | None = None) -> Verdict:
+        fits = [fit for fit in self._results if isinstance(fit, Fit)]
+        suspects = _over_limit(fits, _trained_on(self._keys, self._trained), max_misfit)
+        problems = [problem for problem in self._results if isinstance(problem, Problem)]
+        return Verdict(fits, sorted(suspects, key=lambda fit: -fit.misfit), problems)
 
 
 def early_span(choice: CheckpointChoice) -> CheckpointChoice | None:
@@ -130,22 +152,6 @@ def early_span(choice: CheckpointChoice) -> CheckpointChoice | None:
     middle = max(epochs, default=0) // 2
     starts = [epoch for epoch in epochs if middle // 2 <= epoch < middle]
     return replace(choice, epoch=middle, avg=middle - starts[0]) if starts and middle in epochs else None
-
-
-def _measure_by_history(
-    batches: Iterable[Batch], trained: TrainedModel, keys: dict[str, tuple[int, ...]], choice: CheckpointChoice
-) -> Iterator[Fit | Problem]:
-    """Early weights judge what the run was trained on, and its final model the rest. `keys` grows with the batches."""
-    span, early, final = early_span(choice), None, _Judge(trained)
-    for batch in batches:
-        learnt = _trained_on({name: keys[name] for name in batch.cut_ids if name in keys}, trained) if span else set()
-        if span and learnt:
-            if early is None:
-                early = _Judge(opened := open_model(span, language=trained.spoken))
-                logger.info("What the model was trained on is judged by its weights of %s.", opened.name)
-            yield from early.fits(batch, learnt)
-        yield from (_not_compared(cut.cut_id, cut.detail) for cut in batch.rejected)
-        yield from final.fits(batch, set(batch.cut_ids) - learnt)
 
 
 def _trained_on(keys: dict[str, tuple[int, ...]], trained: TrainedModel) -> set[str]:
@@ -207,10 +213,10 @@ def threshold(misfits: Sequence[float], learnt: bool = False, wrong: float = 0.0
 
 
 class _Judge:
-    def __init__(self, trained: TrainedModel) -> None:
+    def __init__(self, trained: TrainedModel, encode: Encode | None = None) -> None:
         spoken = trained.spoken if trained.tokenizer.is_published else None
         self._speller = Speller(trained.tokenizer, trained.language or spoken)
-        self._listener = Listener(trained.model, ruled_out(self._speller, spoken))
+        self._listener = Listener(trained.model, ruled_out(self._speller, spoken), encode)
 
     def fits(self, batch: Batch, names: set[str]) -> Iterator[Fit | Problem]:
         """Of those utterances of the batch that have one of the `names`."""

@@ -7,17 +7,23 @@ function table(header, rows) {
   return make("div", { className: "scroll" }, make("table", {}, line("th", header), rows.map((row) => line("td", row))));
 }
 
+function doubts({ failures, trained_on: heard }, who) {
+  const notice = (count, text) => count > 0 && make("p", { className: "notice" }, text);
+  return [
+    notice(failures, `${who} could not decode or score ${counted(failures, "utterance")}.`),
+    notice(heard, `${who} was trained on ${heard} of these, so its score is too good.`),
+  ];
+}
+
 function rateCard(split) {
   const [main, second] = split.measure === "CER" ? ["cer", "wer"] : ["wer", "cer"];
   const interval = (name) => split[`${name}_interval`].map((value) => value.toFixed(2)).join(" to ");
-  const notice = (count, text) => count > 0 && make("p", { className: "notice" }, text);
   return card(
     `${split.measure} on ${split.name}`,
     make("p", {}, make("span", { className: "figure" }, percent(split[main])),
       make("span", { className: "quiet" }, `\u2003 95% interval ${interval(main)}`)),
     quiet(`${second.toUpperCase()} ${percent(split[second])} (${interval(second)}) · ${counted(split.utterances, "utterance")}`),
-    notice(split.failures, `${counted(split.failures, "utterance")} could not be decoded or scored.`),
-    notice(split.trained_on, `The model was trained on ${split.trained_on} of these, so this score is too good.`),
+    doubts(split, "The model"),
   );
 }
 
@@ -39,15 +45,13 @@ function outcomeCard({ measure, candidates, change }) {
 }
 
 function changeCard(split) {
-  const tally = (kind) => {
-    const count = content.rows.filter((row) => row.split === split.name && KINDS[kind].has(row)).length;
-    return link(`${counted(count, "utterance")} ${kind}`, () => filterBy({ split: split.name, kind }));
-  };
+  const tally = (kind) => link(`${counted(split.change[kind], "utterance")} ${kind}`, () => filterBy({ split: split.name, kind }));
   return card(
     [`${split.name}, against `, isolated(nameOf(content.other))],
     verdict(split.change),
     quiet(`The other model has ${percent(split.other[split.measure.toLowerCase()])}.`),
     quiet(tally("better"), " · ", tally("worse")),
+    doubts(split.other, "The other model"),
   );
 }
 

@@ -131,6 +131,7 @@ function draw(row) {
     make("button", { className: "play", title, ariaLabel: title, disabled: !row.clip, onclick: () => play(row) }),
     make("div", {},
       heading(row),
+      row.failure && !row.reference.length && row.label && line("Label", make("div", textProperties(row), row.label)),
       line("Reference", marked(row.reference)),
       line("Hypothesis", marked(row.hypothesis)),
       row.other && line("Other", marked(row.other.hypothesis)),
@@ -166,7 +167,7 @@ function edit(row, start = row.edit?.text ?? row.label) {
   const editor = make("textarea", { ...textProperties(row), value: start, rows: 2, spellcheck: false, ariaLabel: "Label" });
   editor.oninput = () => {
     const text = editor.value.trim().replace(/\s+/g, " ");
-    setEdit(row, text === row.label ? {} : { text });
+    setEdit(row, text === (before.text ?? row.label) ? before : text === row.label ? {} : { text });
   };
   editor.onkeydown = (event) => {
     if (event.isComposing || event.keyCode === 229) return; // Enter and Escape then belong to the input method
@@ -217,11 +218,13 @@ document.onkeydown = (event) => {
   const { target } = event;
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
   if (target.id === "word" && event.key === "Enter" && current) return select(current);
-  if (target.matches("textarea, select, #word") || (target.matches("button") && event.key === " ")) return;
+  if (target.id === "word" && event.key === "Escape" && !target.value && current) return select(current);
+  if (target.matches("textarea, #word") || (target.matches("button") && event.key === " ")) return;
   // With an Arabic or Russian layout, the letters are found by their places on the keyboard.
-  const key = /^[^\x00-\x7f]+$/.test(event.key) ? event.code.replace("Key", "").toLowerCase() : event.key;
-  const action = KEYS[key] ?? (target.matches(".row") && ROW_KEYS[key]);
-  if (PAGE_KEYS[key]) PAGE_KEYS[key]();
+  const key = /^[^\x00-\x7f]+$/.test(event.key) ? event.code.replace("Key", "") : event.key;
+  const letter = key.toLowerCase(); // Caps Lock is on while labels in capitals are typed
+  const action = KEYS[letter] ?? (target.matches(".row") && ROW_KEYS[key]);
+  if (PAGE_KEYS[letter]) PAGE_KEYS[letter]();
   else if (action && current) select(current), action(current);
   else return;
   event.preventDefault();
