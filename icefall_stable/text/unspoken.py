@@ -12,6 +12,7 @@ _UNKNOWN_TOKEN = "<unk>"
 _LOST_SPEECH = re.compile(  # somebody speaks, and the words are not written
     r"(?i)\bunk\b|inaud|unintel|indistinct|indiscern|unclear|unverst|foreign|cross.?talk|overlap|mumbl|speak(?:s|ing)\b"
     r"|laughter-\w|spoken.noise|redacted|^\W*\?+\W*$|^\W*x{3,}\W*$|听不清"
+    r"|\s\+\s|^\{(?-i:[ACDEF]) \w"  # Switchboard puts brackets around repairs and fillers, which were said
 )
 _ASIDE = re.compile(r"\(\([^()]{0,200}\)\)|[(（][^()（）]{1,200}[)）]|(?<![\w*])\*[^\W\d][^*]{0,40}(?<!\s)\*(?![\w*])")
 _SOUND = re.compile(
@@ -118,6 +119,8 @@ def _is_aside_said(aside: re.Match[str], is_caption: bool) -> bool | None:
     sounds = [word for word in words if _SOUND.fullmatch(word)]
     if sounds and all(word in sounds or _AROUND_SOUNDS.fullmatch(word) for word in words):
         return False
+    if aside[0][1:-1].isdecimal() and aside.string[: aside.start()][-1:].isalpha():  # a lexicon's second the(2)
+        return None
     if aside[0].startswith("*") or len("".join(words)) < 2:  # stress, an area code, or an item (b)
         return None if sounds else True
     if is_caption:

@@ -105,6 +105,14 @@ def test_a_samples_name_may_have_dots(rows, tmp_path, text_name):
     assert (one.id, one.text) == ("talk.0.52-3.10", "ONE")
 
 
+def test_json_that_a_person_or_pandas_has_edited_is_read(rows, tmp_path):
+    files = {"a.wav": rows[0][1].read_bytes(), "a.json": b'// checked\n{"text": "ONE",}'}
+    assert [one.text for one in listed(pack(tmp_path / "a.tar", files))] == ["ONE"]
+    manifest = shards.write_nemo(tmp_path, rows[:1], 1) / "tarred_audio_manifest.json"
+    manifest.write_text(manifest.read_text().replace('"shard_id": 0', '"shard_id": 0.0'))
+    assert [one.text for one in listed(manifest)] == [rows[0][2]]
+
+
 def test_an_archive_of_a_corpus_is_told_from_a_shard(rows, tmp_path):
     files = {"corpus/wav/a.wav": rows[0][1].read_bytes(), "corpus/list.tsv": b"audio\ttext\nwav/a.wav\tONE\n"}
     (problem,) = listed(pack(tmp_path / "corpus.tar", files))

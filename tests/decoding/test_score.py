@@ -10,6 +10,7 @@ from icefall_stable.checkpoint.run_flags import FLAGS_FILE, write_flags_file
 from icefall_stable.cli.main import main
 from icefall_stable.decoding.decode import plan_decode
 from icefall_stable.decoding.scoring.rates import Result, compare_errors, score_results
+from icefall_stable.decoding.scoring.transcript_files import read_transcripts
 from icefall_stable.errors import UserError
 from tests.support.corpus import read_split, write_audio, write_prepared
 
@@ -277,3 +278,8 @@ def test_results_for_another_file_of_the_same_name_or_other_data_are_not_replace
         shutil.copy(tone_checkpoint, tmp_path / name / "pretrained.pt")
         assert decode("--checkpoint", tmp_path / name / "pretrained.pt", "--data-dir", data, "--exp-dir", tmp_path) == 0
     assert len(list(tmp_path.glob("greedy_search/recogs-test-pretrained-*"))) == 3
+
+
+def test_json_lines_may_start_with_a_comment(tmp_path):
+    (path := tmp_path / "hyp.jsonl").write_text('// from May\n{"id": "a", "pred_text": "one"}\n')
+    assert [(entry.id, entry.text) for entry in read_transcripts(path, "hyp")] == [("a", "one")]

@@ -133,3 +133,9 @@ def test_a_code_that_is_kept_on_request_has_no_hundred():
 def test_the_text_as_written_is_kept_beside_its_label():
     records = [Utterance("a", "a.wav", "Agent: It's $5."), Utterance("b", "b.wav", "YES")]
     assert [one.written for one in list_utterances(records, "en")] == ["It's $5.", None]
+
+
+@pytest.mark.parametrize("text", ["I [ was + am ] here", "{F uh, } no", "the(2) cat", "on Jan. 5", "5 Oct", "at 10.30"])
+def test_other_notations_give_no_label_with_words_missing_or_added(text):
+    (record,) = list_utterances([Utterance("a", "a.wav", text)], "en")
+    assert record.kind == "uncertain-text"

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 _NAMES = {**{letter: number for number, letter in enumerate("abcdefgh")}, "l": 0, "left": 0, "r": 1, "right": 1}
 _ALL = ("", "none", "na", "n/a", "nan", "null", "-", "mix", "average", "mean", "all", "both", "mono", "stereo")
-_NUMBER = re.compile(r"(?:ch|channel)?[ _]?(\d{1,3})(?:[.,]0+)?")
+_NUMBER = re.compile(r"(?:ch|channel)?[ _]?(\d{1,3})(?:[.,]0+)?(?:e\+?0+)?")
 
 
 class ChannelReader:

@@ -29,6 +29,12 @@ def without_last_commas(text: str) -> str:
     return re.sub(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[\]}])', lambda match: match[1] or "", text)
 
 
+def parse_json(text: str) -> Any:
+    """One value, with the comments and last commas that people leave."""
+    lines = (line for line in text.split("\n") if not line.lstrip().startswith(COMMENTS))
+    return _DECODER.decode(without_last_commas("\n".join(lines)))
+
+
 def read_objects(path: Path, encoding: str | None = None) -> Iterator[tuple[str, dict[str, Any] | Problem]]:
     """Each object with its place. An array, or objects that are spread over lines, are read as well."""
     lines = (

@@ -22,13 +22,14 @@ from icefall_stable.data.members import Member, open_tar, remedy_for
 from icefall_stable.data.records import Problem, Record, Utterance
 from icefall_stable.data.sources.cut_manifest import cut_records
 from icefall_stable.data.sources.fields import RowReader, columns_of_keys, own_audio_columns
-from icefall_stable.data.sources.json_lines import read_objects
+from icefall_stable.data.sources.json_lines import parse_json, read_objects
 from icefall_stable.errors import UserError
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 SHAR_CUTS = re.compile(r"cuts\.\d+\.jsonl(?:\.gz)?")
 
 _MAX_TEXT_BYTES = 1 << 20
+_TEXT_REMEDY = "a .json must be JSON, and texts in UTF-8 or --encoding"
 _NEMO_PART = re.compile(r"-sub\d+(?=(?:\.\w+)?$)")  # a further row for the same member
 _NEMO_TAR = re.compile(r".*?(\d+)\.(?:tar|tar\.gz|tgz)")
 
@@ -94,7 +95,7 @@ class TarLister:
             try:
                 row = self._row(key, files)
             except (ValueError, RecursionError) as error:
-                records.append(Problem(name, "bad-record", f"{place}: {error}; its texts must be UTF-8 or --encoding"))
+                records.append(Problem(name, "bad-record", f"{place}: {error}; {_TEXT_REMEDY}"))
                 continue
             columns = own_audio_columns(columns_of_keys(tuple(row), str(tar)))
             has_text |= {"text" in columns} if audio else set()
@@ -165,7 +166,7 @@ class TarLister:
             field = "text" if ending == "txt" or (field != ending and _is_audio(f".{field}")) else field
             if text is not None and (is_json := ending.endswith("json")) | bool(columns_of_keys((field,), "")):
                 decoded = text.encode("latin-1").decode(self.encoding or "utf-8").lstrip("\ufeff")
-                value = json.loads(decoded, strict=False) if is_json else None
+                value = parse_json(decoded) if is_json else None
                 row = value | row if isinstance(value, dict) else row | ({} if is_json else {field: decoded.strip()})
         return row
 
@@ -203,7 +204,10 @@ def nemo_shards(
     tars = {int(match[1]): path for path in names if (match := _NEMO_TAR.fullmatch(path.name))}
 
     def shard_of(item: tuple[str, Any]) -> int:
-        return int(number) if isinstance(item[1], dict) and (number := str(item[1].get("shard_id"))).isdecimal() else -1
+        number = (
+            str(item[1].get("shard_id")).removesuffix(".0") if isinstance(item[1], dict) else ""
+        )  # as pandas writes
+        return int(number) if number.isdecimal() else -1
 
     with naming_tmpdir(), tempfile.TemporaryDirectory() as scratch:
         rows = itertools.chain.from_iterable(read_objects(manifest, encoding) for manifest in manifests)

@@ -155,7 +155,7 @@ def _first(lines: Iterable[str]) -> str:
 
 
 def _has_content(line: str) -> bool:
-    return bool(line.strip()) and not line.lstrip().startswith(("# ", "```", ";;"))
+    return bool(line.strip()) and not line.lstrip().startswith(("# ", "// ", "```", ";;"))
 
 
 def _find_header(path: Path, lines: Sequence[str], side: Side) -> _Header | None:

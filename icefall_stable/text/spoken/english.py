@@ -33,6 +33,7 @@ _BEFORE_A_NOUN = re.compile(
 _HALF_DAY = r" ?[ap]\.?m\b"
 
 _MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
+_SHORT_MONTHS = "(?-i:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)"
 _CODE_CONTEXT = r"extension|ext\.|pin|code|zip|password|passcode|mailbox|dial|press"
 _YEAR = re.compile(  # and not a count, as in "to 1250 sheep" or "by 1950 votes"
     rf"\b(?:in|since|until|year|(?:{_MONTHS})(?: \d\d?(?:st|nd|rd|th)?)?,?) (?:1[1-9]|20)\d\d\b(?![-–/:]\d|[.,]\d)"
@@ -51,6 +52,7 @@ _UNCERTAIN = re.compile(
             rf"\d+\.\d\d{_HALF_DAY}|\d*[½¼¾⅐-⅞]|\d+['′]\d+|\d{{3}}\)? \d{{3}}\b",
             rf"\b\d\d? (?:{_MONTHS})\b|\d+ [-–x] \d+|^\d+[.)] |\d+'s\b(?<!0's)|\d*00s\b|\d+ (?-i:[mgl]|ft|hrs?)\b",
             r"(?<![\d ~])%|%[a-z]+",
+            rf"\b{_SHORT_MONTHS}\.? \d\w*|\b\d\d? {_SHORT_MONTHS}\b|\b(?:at|until|till) [12]?\d\.[0-5]\d(?![\d%])",
             rf"(?<!\d)\d+(?!(?:st|nd|rd|th)\b|{_HALF_DAY}|(?<=\d0)s\b|(?-i:[A-JN-Z])\b)[a-z]+",  # 5m, 20k and 2x
         )
     ),
