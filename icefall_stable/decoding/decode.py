@@ -27,9 +27,20 @@ from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer, Streaming
 from icefall_stable.decoding.scoring.comparable import differ_in_style
 from icefall_stable.decoding.scoring.rates import Result, Score, score_results
 from icefall_stable.decoding.scoring.reports import write_reports
-from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
 from icefall_stable.decoding.search.weights import files_of, load_fusion
-from icefall_stable.decoding.test_sets import TestSet, choose_splits, prepared_set, source_set, split_names
+from icefall_stable.decoding.test_sets import (
+    ANY_LANGUAGE,
+    TestSet,
+    choose_splits,
+    prepared_set,
+    source_set,
+    split_names,
+    sure_reference,
+)
+from icefall_stable.decoding.transcribe.joining import rejoined
+from icefall_stable.decoding.transcribe.transcript import are_sure
+from icefall_stable.decoding.transcribe.words import timed_words
 from icefall_stable.decoding.tune import tune
 from icefall_stable.errors import UserError
 from icefall_stable.features.front_end import FrontEnd
@@ -38,15 +49,13 @@ from icefall_stable.features.speech import SegmentConfig, split_at_pauses
 from icefall_stable.icefall.result_names import result_names
 from icefall_stable.model.published import WhisperText, needs_lattice
 from icefall_stable.options import Flags, Options, config_from_values, config_values, option
-from icefall_stable.text.normalization import check_language, normalize_text, uncased, uncertain_parts, without_style
+from icefall_stable.text.normalization import check_language, normalize_text, uncased, without_style
 from icefall_stable.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 # Attention's memory grows with the square of the length, so longer utterances are decoded in pieces.
 _MAX_WHOLE_SECONDS = 60.0
-
-_ANY_LANGUAGE = "und"  # ISO's code for one that is not known. It drops case and punctuation, and keeps digits.
 
 _NOT_DECODED = "could not be decoded, and their words count as deletions"
 _NOT_READ = "have no sure transcript, and are left out of the score"
@@ -123,6 +132,7 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
         trained = replace(trained, language=check_language(config.language))
     if streams.stream:
         streaming_encoder(trained.model.encoder)  # refuses one that is not causal before any tuning
+    waits = trained.language is not None  # icefall's checkpoints must give icefall's texts
     sets_of = partial(
         open_test_sets, config, trained.model.encoder.front_end, trained.language, trained.tokenizer.is_published
     )
@@ -132,14 +142,15 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
         if config.source:
             logger.warning("The weights are tuned on %s, so its score is too good.", config.source)
         dev_sets = sets_of(data.sets("dev")) if data else test_sets
-        search, fusion = tune(config.search, trained, dev_sets, data)
+        search, fusion = tune(config.search, trained, dev_sets, data, waits)
     else:
         search, fusion = load_fusion(config.search, trained, test_sets[0].language)
     make = partial(StreamingRecognizer, max_utterances=streams.num_decode_streams) if streams.stream else Recognizer
     recognizer = make(trained.model, search, config.batches.max_duration, fusion)
     context_size = getattr(trained.model.config, "context_size", "all")  # a recurrent decoder has none
     flags = vars(search) | vars(choice) | {"stream": streams.stream, "context_size": context_size}
-    subfolder, suffix, settings = result_names(trained.name, trained.used_running_average, flags)
+    label = _with_language(trained.name, config) if trained.tokenizer.is_published else trained.name
+    subfolder, suffix, settings = result_names(label, trained.used_running_average, flags)
     folder = choice.exp_dir / subfolder
     # The names follow the flags. The search that ran differs from them if the model does not suit it.
     provenance: dict[str, object] = {"model": trained.provenance, "search": config_values(recognizer.searcher.config)}
@@ -151,7 +162,8 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
             logger.info("The chunk size is %(chunk_size)d, and the left context %(left_context_frames)d.", chunking)
         for test_set in test_sets:
             delay = DelayMeter(recognizer, trained.tokenizer, test_set.language, word_times)
-            scored = score_set(test_set, SplitDecoder(trained.tokenizer, recognizer, test_set.language, delay))
+            decoder = SplitDecoder(trained.tokenizer, recognizer, test_set.language, delay, waits)
+            scored = score_set(test_set, decoder)
             _comment(test_set, trained, delay, len(scored[test_set.name].results))
             for name, score in scored.items():
                 inputs = {"weights": trained.sources[-1], "data": test_set.origin, **files_of(search)}
@@ -162,11 +174,20 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
     return scores
 
 
+def _with_language(name: str, config: DecodeConfig) -> str:
+    """It changes a published model's texts, so the results with and without it must not replace each other."""
+    return f"{name}-{config.language}" if config.language else name
+
+
 def _decode_text(config: DecodeConfig, splits: Splits, model: WhisperText) -> dict[str, Score]:
     """Whisper's own greedy search. It is told the language of prepared data, if it knows that."""
     if config.tune or config.streams.stream or config.streams.word_times or config.search != SearchConfig():
         raise needs_lattice(model.name, "other searches, tuning, streams and word times")
-    folder, suffix, scores = config.checkpoints.exp_dir / "greedy_search", Path(model.name).name, {}
+    folder, suffix, scores = (
+        config.checkpoints.exp_dir / "greedy_search",
+        _with_language(Path(model.name).name, config),
+        {},
+    )
     for test_set in open_test_sets(config, model.front_end, config.language, True, splits):
         with suppress(UserError):
             model.set_language(None)
@@ -190,7 +211,7 @@ def open_test_sets(
         found = [source_set(config.source, name or None, reading, config.batches, front_end) for name in names or [""]]
     if own_style and not language and any(each.language == "none" for each in found):
         logger.info("Case and punctuation are not scored. With --language, 5 and five would count as one word too.")
-        found = [replace(each, language=_ANY_LANGUAGE) if each.language == "none" else each for each in found]
+        found = [replace(each, language=ANY_LANGUAGE) if each.language == "none" else each for each in found]
     return [replace(test_set, both_sides=bool(config.language), own_style=own_style) for test_set in found]
 
 
@@ -239,12 +260,12 @@ class BatchDecoder(ABC):
 
     def results(self, batch: Batch) -> Iterator[Result]:
         for cut in batch.rejected:
-            yield Result(cut.cut_id, normalize_text(cut.text, self.language), "", f"{cut.kind}: {cut.detail}")
+            yield Result(cut.cut_id, sure_reference(cut.text, self.language)[0], "", f"{cut.kind}: {cut.detail}")
         usable = []
         for (cut_id, text, features), sound in zip(batch.utterances(), batch.sounds, strict=True):
-            reference = normalize_text(text, self.language)
-            if reference != text and self.language != _ANY_LANGUAGE and (parts := uncertain_parts(text, self.language)):
-                yield Result(cut_id, "", "", f"uncertain-text: how {parts[0]!r} is spoken cannot be known")
+            reference, doubt = sure_reference(text, self.language)
+            if doubt:
+                yield Result(cut_id, "", "", doubt)
             elif features.isfinite().all():
                 usable.append(_Usable(cut_id, reference, features, sound))
                 self._seconds += len(features) / self.front_end.frames_per_second
@@ -276,28 +297,43 @@ class TextDecoder(BatchDecoder):
 
 class SplitDecoder(BatchDecoder):
     def __init__(
-        self, tokenizer: Tokenizer, recognizer: Recognizer, language: str, delay: DelayMeter | None = None
+        self,
+        tokenizer: Tokenizer,
+        recognizer: Recognizer,
+        language: str,
+        delay: DelayMeter | None = None,
+        waits_for_last_word: bool = False,
     ) -> None:
         super().__init__(recognizer.front_end, language)
         self.tokenizer, self.recognizer, self.delay = tokenizer, recognizer, delay
+        self._finished = recognizer.with_last_word if waits_for_last_word else lambda features: features
 
     def _texts(self, cuts: Sequence[_Usable]) -> Iterator[str | None]:
         inputs = [self._pieces(*cut) for cut in cuts]
-        found = iter(self.recognizer.recognize([piece for pieces in inputs for piece in pieces]))
+        found = iter(self.recognizer.recognize([self._finished(piece) for pieces in inputs for piece, _ in pieces]))
         for cut, pieces in zip(cuts, inputs, strict=True):
             hypotheses = [each for _ in pieces if (each := next(found)) is not None]
-            if self.delay and len(hypotheses) == len(pieces) == 1:
+            if len(hypotheses) < len(pieces):
+                yield None
+                continue
+            if self.delay and len(pieces) == 1 and pieces[0][0] is cut.features:
                 self.delay.add(cut.cut_id, cut.sound, hypotheses[0])
-            text = " ".join(self.tokenizer.decode(each.tokens) for each in hypotheses)
-            yield text if len(hypotheses) == len(pieces) else None
+            pairs = zip(hypotheses, pieces, strict=True)
+            kept = (each for each, (_, voiceless) in pairs if not voiceless or self._is_sure(each))
+            yield " ".join(self.tokenizer.decode(each.tokens) for each in kept)
 
-    def _pieces(self, cut_id: str, reference: str, features: Tensor, sound: Sound) -> list[Tensor]:
-        """What the encoder gets of an utterance. Notes what may spoil its result."""
+    def _is_sure(self, hypothesis: Hypothesis) -> bool:
+        return are_sure(list(timed_words(hypothesis, self.tokenizer, 0, 0, 0)))
+
+    def _pieces(self, cut_id: str, reference: str, features: Tensor, sound: Sound) -> list[tuple[Tensor, bool]]:
+        """What the encoder gets of an utterance, and whether that is voiceless. Notes what may spoil its result."""
         if not (num_frames := self.recognizer.num_frames(len(features))):
             self._notes[_TOO_SHORT].append(cut_id)
         elif not self.recognizer.searcher.can_reach(self.tokenizer.encode(reference), num_frames):
             self._notes[_OUT_OF_REACH].append(cut_id)
         if len(features) / self.front_end.frames_per_second <= _MAX_WHOLE_SECONDS:
-            return [features]
+            return [(features, False)]
         self._notes[_IN_PIECES].append(cut_id)
-        return [segment.model_input(self.front_end) for segment in split_at_pauses([sound], SegmentConfig())]
+        segments = split_at_pauses([sound], config := SegmentConfig())  # as in `transcribe`
+        segments = rejoined(segments, config) if self.tokenizer.is_published else segments
+        return [(one.model_input(self.front_end), one.voiceless) for one in segments if not one.silent]

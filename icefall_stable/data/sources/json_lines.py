@@ -29,6 +29,12 @@ def without_last_commas(text: str) -> str:
     return re.sub(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[\]}])', lambda match: match[1] or "", text)
 
 
+def parse_json(text: str) -> Any:
+    """One value, with the comments and last commas that people leave."""
+    lines = (line for line in text.split("\n") if not line.lstrip().startswith(COMMENTS))
+    return _DECODER.decode(without_last_commas("\n".join(lines)))
+
+
 def read_objects(path: Path, encoding: str | None = None) -> Iterator[tuple[str, dict[str, Any] | Problem]]:
     """Each object with its place. An array, or objects that are spread over lines, are read as well."""
     lines = (
@@ -87,7 +93,7 @@ def read_json_lines(path: Path, encoding: str | None = None) -> Iterator[Record]
     names = [str(row[columns["audio"][0]]) for row, columns in rows if "audio" in columns]
     reader = RowReader(choose_audio_folder(path.parent, names))
     if any("channel" in columns for _, columns in rows):
-        head += objects
-        reader.survey_channels((row, columns_of(tuple(row))) for _, row in head if isinstance(row, dict))
+        again = (row for _, row in read_objects(path, encoding) if isinstance(row, dict))
+        reader.survey_channels((row, columns_of(tuple(row))) for row in again)
     for place, row in itertools.chain(head, objects):
         yield row if isinstance(row, Problem) else reader.record(row, columns_of(tuple(row)), place)
