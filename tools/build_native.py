@@ -15,8 +15,8 @@ from pathlib import Path
 from icefall_stable.native import nvcc
 from icefall_stable.native.build import (
     CUDA,
+    INCLUDE,
     PACKAGE,
-    SHARED_HEADERS,
     VECTOR_FLAGS,
     built_by,
     find_compiler,
@@ -27,7 +27,7 @@ from icefall_stable.native.build import (
 # Code from CUDA 13.0 runs under every driver for CUDA 13.
 WHEELS = "cuda-toolkit[nvcc,cccl]==13.0.*"
 
-_COMMON_FLAGS = ["-std=c++17", "-O3", "-shared", f"-I{SHARED_HEADERS[0].parent}"]
+_COMMON_FLAGS = ["-std=c++17", "-O3", "-shared", f"-I{INCLUDE}"]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi"]
 _OLDEST_BY_DEFAULT = 70
 

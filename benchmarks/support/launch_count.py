@@ -70,7 +70,8 @@ def counting(encoder: torch.nn.Module | None = None) -> Iterator[Counts]:
     with ExitStack() as stack:
         if encoder is not None:
             stack.enter_context(patch.object(encoder, "forward", counter.as_encoder(encoder.forward)))
-        stack.enter_context(patch.object(Library, "call", counter.as_launch(Library.call)))
+        for name in ("call", "call_packed"):
+            stack.enter_context(patch.object(Library, name, counter.as_launch(getattr(Library, name))))
         for owner in (torch.cuda, torch.cuda.Stream):
             stack.enter_context(patch.object(owner, "synchronize", counter.as_wait(owner.synchronize)))
         for name in ("record", "synchronize"):

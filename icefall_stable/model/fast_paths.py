@@ -1,5 +1,6 @@
 """When the encoders' native kernels run, and how they are called."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -9,8 +10,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from icefall_stable.native import gpu
 from icefall_stable.native.library import load_library
 
+GPU_PACK = 8  # the values that a thread of our CUDA kernels reads at once
+
+_GPU_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _KERNEL_TYPES = (torch.float32, torch.int64, torch.bool)
 _fused = ContextVar("fused", default=True)
 
@@ -44,6 +49,38 @@ def can_run_natively(x: Tensor) -> bool:
 def can_fuse_on_gpu(x: Tensor) -> bool:
     """Whether to use the forms that save a GPU launches and memory traffic."""
     return x.is_cuda and (is_compiling() or (_fused.get() and not torch.jit.is_tracing()))
+
+
+def can_run_on_gpu(x: Tensor, *widths: int) -> bool:
+    """Whether our CUDA kernels can take `x`, in rows of these widths. They sum in no fixed order."""
+    return (
+        x.is_cuda
+        and x.dtype in _GPU_TYPES
+        and can_rewrite(x)
+        and not any(width % GPU_PACK for width in widths)
+        and not torch.are_deterministic_algorithms_enabled()
+        and _gpu_kernels_work(x.get_device())
+    )
+
+
+def run_on_gpu(name: str, like: Tensor, *fields: gpu.Field) -> None:
+    """Queue a kernel of csrc/cuda for the dtype and device of `like`. See `native.gpu.launch`."""
+    gpu.launch("model", name, like, *fields)
+
+
+def column_sums(x: Tensor) -> Tensor:
+    """(..., width) to float32 (width,), where `can_run_on_gpu`. It is a bias's gradient, and torch's is slow."""
+    sums = x.new_empty(x.size(-1), dtype=torch.float32)
+    run_on_gpu("column_sums", x, x.numel() // x.size(-1), x.size(-1), x, sums)
+    return sums
+
+
+@functools.cache
+def _gpu_kernels_work(device: int) -> bool:
+    def adds_up() -> bool:
+        return column_sums(torch.ones(3, GPU_PACK, device=torch.device("cuda", device))).tolist() == [3] * GPU_PACK
+
+    return gpu.works("model", adds_up)
 
 
 def suits_kernels(x: Tensor) -> bool:

@@ -13,7 +13,7 @@ import shutil
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
-SHARED_HEADERS = [PACKAGE / "native" / "include" / name for name in ("simd.h", "runtime.h")]
+INCLUDE = PACKAGE / "native" / "include"
 CUDA = "cuda"
 
 # In the order of runtime.h's `vector_level`.
@@ -35,7 +35,9 @@ def sources(part: str, level: str) -> list[Path]:
 def library_path(part: str, level: str) -> Path:
     """Where the library built from today's sources belongs."""
     folder = PACKAGE / part / "csrc"
-    headers = [*folder.parent.rglob("csrc/*.h"), *(folder.glob("cuda/*.h") if level == CUDA else SHARED_HEADERS)]
+    shared = ("anywhere.h", "launch.h") if level == CUDA else ("anywhere.h", "simd.h", "runtime.h")
+    headers = [*folder.parent.rglob("csrc/*.h"), *(INCLUDE / name for name in shared)]
+    headers += folder.parent.rglob("csrc/cuda/*.h") if level == CUDA else []
     digest = hashlib.sha256()
     for path in sources(part, level) + sorted(set(headers)):
         digest.update(path.read_bytes())

@@ -37,7 +37,13 @@ class Library:
         """Call `name`. A tensor becomes its data pointer, so the caller answers for its dtype and strides."""
         if self.level != build.CUDA:
             self.handle.set_thread_count(torch.get_num_threads())
-        status = getattr(self.handle, name)(*map(_to_c, args))
+        self._check(name, getattr(self.handle, name)(*map(_to_c, args)))
+
+    def call_packed(self, name: str, struct: bytes) -> None:
+        """Call an entry point that takes a struct and its size, at a fraction of the cost of `call`."""
+        self._check(name, getattr(self.handle, name)(struct, ctypes.c_int64(len(struct))))
+
+    def _check(self, name: str, status: int) -> None:
         if status:
             raise RuntimeError(f"native function {name}: {self.handle.describe_status(status).decode()}")
 

@@ -80,6 +80,7 @@ def install(emulated_library):
     torch.cuda.max_memory_allocated = lambda device=None: memory.peak
     torch.cuda.synchronize = lambda device=None: finish_copies()
     torch.cuda.current_stream = lambda device=None: Stream()
+    torch._C._cuda_getCurrentRawStream = lambda device: 0
     torch.cuda.Event, torch.cuda.Stream = Event, Stream
     torch.cuda.device = torch.cuda.stream = _Selection
     torch.tensor, torch.as_tensor = _made_on_host(torch.tensor), _made_on_host(torch.as_tensor)

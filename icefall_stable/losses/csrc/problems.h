@@ -7,11 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define ANYWHERE __host__ __device__ inline
-#else
-#define ANYWHERE inline
-#endif
+#include "anywhere.h"
 
 namespace icefall {
 
@@ -19,16 +15,7 @@ constexpr double kNever = -INFINITY;  // the score of a node or arc on no path
 constexpr int64_t kNoToken = -1;      // a real node with no token left to emit
 constexpr int64_t kPadding = -2;      // not a node at all
 constexpr int64_t kNoArc = -1;
-constexpr int kWrongArguments = -1;
 
-template <class T>
-ANYWHERE T smaller(T a, T b) {
-  return b < a ? b : a;
-}
-template <class T>
-ANYWHERE T larger(T a, T b) {
-  return b > a ? b : a;
-}
 // NaN or +inf, which is no log-probability.
 template <class T>
 ANYWHERE bool is_broken(T x) {
@@ -348,8 +335,6 @@ struct Ctc {
     return state >= 3 && state % 2 == 1 && labels[b * L + state] != labels[b * L + state - 2];
   }
 };
-
-enum Dtype : int64_t { kFloat32, kFloat64, kFloat16, kBfloat16 };
 
 }  // namespace icefall
 

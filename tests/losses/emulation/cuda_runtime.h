@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <numeric>
@@ -135,6 +136,8 @@ inline bool barrier(const char* file, int line, bool value) {
 }  // namespace emulation
 
 #define expf(x) (++emulation::exponentials, std::exp(float(x)))
+#define __expf(x) expf(x)
+#define __logf(x) std::log(float(x))
 #define __syncthreads() emulation::barrier(__FILE__, __LINE__, false)
 #define __syncthreads_or(value) emulation::barrier(__FILE__, __LINE__, value)
 
@@ -162,6 +165,11 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, vo
 }
 
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t) {
+  return std::memset(to, value, size), cudaSuccess;
+}
+inline float __fdividef(float a, float b) { return a / b; }
 
 inline const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorDeadlock ? "threads of a block wait at different barriers" : "invalid launch configuration";

@@ -22,6 +22,7 @@ class Half {
   }
 
  public:
+  Half() = default;
   explicit Half(float x) : bits_((std::signbit(x) ? kSign : 0) | magnitude_bits(std::fabs(x))) {}
 
   explicit operator float() const {

@@ -1,6 +1,7 @@
 // Choosing the band, a block per utterance. See WindowBounds and SearchBounds in problems.h.
 #pragma once
 
+#include "../problems.h"
 #include "launch.h"
 
 namespace icefall {

@@ -2,6 +2,7 @@
 // problems.h.
 #pragma once
 
+#include "../problems.h"
 #include "launch.h"
 
 namespace icefall {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../duration_lattice.h"
+#include "../problems.h"
 #include "launch.h"
 
 namespace icefall {

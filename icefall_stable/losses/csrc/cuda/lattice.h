@@ -2,6 +2,7 @@
 // See Lattice in problems.h.
 #pragma once
 
+#include "../problems.h"
 #include "launch.h"
 
 namespace icefall {

@@ -1,7 +1,4 @@
 // The CUDA library: one translation unit, so that nvcc starts once for each architecture.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "bounds.h"
 #include "ctc.h"
 #include "durations.h"
@@ -33,8 +30,4 @@ ENTRY_POINT(ctc, Ctc)
 extern "C" __attribute__((visibility("default"))) int use_stream(int64_t device, cudaStream_t stream) {
   icefall::current_stream = stream;
   return cudaSetDevice(int(device));
-}
-
-extern "C" __attribute__((visibility("default"))) const char* describe_status(int status) {
-  return status == icefall::kWrongArguments ? "wrong arguments" : cudaGetErrorString(cudaError_t(status));
 }

@@ -1,6 +1,7 @@
 // The joiner's row-by-row work: listing its nodes, and its activation and log-softmax, each with its gradient.
 #pragma once
 
+#include "../problems.h"
 #include "launch.h"
 
 namespace icefall {

@@ -6,6 +6,7 @@
 // A node's normalizer is (shift, 1 / sum(exp(shifted am + shifted lm - shift))); the shift is 0 unless Z underflowed.
 #pragma once
 
+#include "../problems.h"
 #include "launch.h"
 
 namespace icefall {

@@ -1,9 +1,14 @@
-// Launching on the caller's stream and device. No function of this library allocates memory or waits for the GPU.
+// Launching on the caller's stream and device. No function of a CUDA library allocates memory or waits for the GPU.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "../problems.h"
+#include <cmath>
+#include <cstring>
+
+#include "anywhere.h"
 
 namespace icefall {
 
@@ -11,7 +16,7 @@ constexpr int kWarp = 32;
 constexpr int kMaxThreads = 256;
 constexpr int64_t kMaxBlocks = 1 << 20;  // kernels loop over their tasks, so a grid limit is no limit on size
 
-// Set by `use_stream` before each call. Autograd calls from a thread of its own for each device.
+// Set for each call. Autograd calls from a thread of its own for each device.
 inline thread_local cudaStream_t current_stream = nullptr;
 
 ANYWHERE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
@@ -69,4 +74,46 @@ __device__ inline double real_log1p(double x) { return log1p(x); }
 __device__ inline float real_tanh(float x) { return tanhf(x); }
 __device__ inline double real_tanh(double x) { return tanh(x); }
 
+// What `native.gpu.launch` sends before a problem's own fields.
+struct Call {
+  int64_t dtype, device;
+  cudaStream_t stream;
+};
+
+// A library has its own copy of the CUDA runtime, which shares torch's primary context, and so its current device.
+template <class Problem>
+int run_call(const char* bytes, int64_t size) {
+  if (size != sizeof(Call) + sizeof(Problem)) return kWrongArguments;
+  Call call;
+  Problem problem;
+  std::memcpy(&call, bytes, sizeof call);
+  std::memcpy(&problem, bytes + sizeof call, sizeof problem);
+  current_stream = call.stream;
+  int before = 0;
+  if (const int status = cudaGetDevice(&before)) return status;
+  if (before == call.device) return run(problem);
+  if (const int status = cudaSetDevice(int(call.device))) return status;
+  const int status = run(problem);
+  cudaSetDevice(before);
+  return status;
+}
+
 }  // namespace icefall
+
+#define GPU_EXPORT extern "C" __attribute__((visibility("default"), used))
+
+// Exports `name`, which gives Problem<T> to its `run`, for tensors of float32, float16 or bfloat16.
+#define GPU_ENTRY_POINT(name, Problem)                                            \
+  GPU_EXPORT int name(const char* bytes, int64_t size) {                          \
+    using namespace icefall;                                                      \
+    int64_t dtype = -1;                                                           \
+    if (size >= int64_t(sizeof dtype)) std::memcpy(&dtype, bytes, sizeof dtype);  \
+    if (dtype == kFloat32) return run_call<Problem<float>>(bytes, size);          \
+    if (dtype == kFloat16) return run_call<Problem<__half>>(bytes, size);         \
+    if (dtype == kBfloat16) return run_call<Problem<__nv_bfloat16>>(bytes, size); \
+    return kWrongArguments;                                                       \
+  }
+
+GPU_EXPORT inline const char* describe_status(int status) {
+  return status == icefall::kWrongArguments ? "wrong arguments" : cudaGetErrorString(cudaError_t(status));
+}
