@@ -171,7 +171,7 @@ def _review_split(
     if verdict:
         _add_misfits(rows, verdict)
     measure, marks = score.headline[0], marks[[number for number, _ in found.values()]]
-    summary = {"name": name, "measure": measure, "language": uncased(model.sets[name].language)}
+    summary: dict[str, Any] = {"name": name, "measure": measure, "language": uncased(model.sets[name].language)}
     summary |= model.summary(score, marks) | {"speakers": speaker_rates(score, second)}
     if other and second:
         changes = [row.errors - row.other["errors"] for row in rows if row.other]

@@ -108,6 +108,8 @@ def test_a_person_listens_filters_and_corrects_and_prepare_has_the_labels(page, 
     assert page.evaluate("player.currentTime") == pytest.approx(0.9, abs=0.1)
     assert page.locator(".row.current mark.substitution").all_text_contents() == ["FIVE", "FOUR"]
 
+    page.click("button:has-text('3 utterances with errors')")
+    assert listed(page) == [NASTY_ID, "007", "added"]
     page.select_option("#speaker", "<b>bob</b>")
     assert listed(page) == [NASTY_ID, "added"]
     page.select_option("#kind", "insertion")

@@ -18,11 +18,17 @@ function doubts({ failures, trained_on: heard }, who) {
 function rateCard(split) {
   const [main, second] = split.measure === "CER" ? ["cer", "wer"] : ["wer", "cer"];
   const interval = (name) => split[`${name}_interval`].map((value) => value.toFixed(2)).join(" to ");
+  const ways = Object.entries({ wrong: "with errors", suspect: "with a suspect label" }).map(([kind, words]) => {
+    const count = content.rows.filter((row) => row.split === split.name && KINDS[kind].has(row)).length;
+    const more = content.rows.length < content.utterances ? "At least " : "";
+    return count > 0 && quiet(link(`${more}${counted(count, "utterance")} ${words}`, () => filterBy({ split: split.name, kind })));
+  });
   return card(
     `${split.measure} on ${split.name}`,
     make("p", {}, make("span", { className: "figure" }, percent(split[main])),
       make("span", { className: "quiet" }, `\u2003 95% interval ${interval(main)}`)),
     quiet(`${second.toUpperCase()} ${percent(split[second])} (${interval(second)}) · ${counted(split.utterances, "utterance")}`),
+    ways,
     doubts(split, "The model"),
   );
 }
@@ -47,7 +53,7 @@ function outcomeCard({ measure, candidates, change }) {
 function changeCard(split) {
   const tally = (kind) => link(`${counted(split.change[kind], "utterance")} ${kind}`, () => filterBy({ split: split.name, kind }));
   return card(
-    [`${split.name}, against `, isolated(nameOf(content.other))],
+    [`${split.measure} on ${split.name}, against `, isolated(nameOf(content.other))],
     verdict(split.change),
     quiet(`The other model has ${percent(split.other[split.measure.toLowerCase()])}.`),
     quiet(tally("better"), " · ", tally("worse")),

@@ -112,11 +112,12 @@ function heading(row) {
     row.speaker && isolated(row.speaker),
     make("span", {}, `${counted(row.errors, "error")} in ${counted(row.count, unit)}`),
     make("span", { title: row.not_judged ?? MISFIT }, row.suspect ? badge(`suspect label, ${misfit}`) : misfit ?? "label not judged"),
-    row.other && change(row) !== 0 && (change(row) < 0 ? badge(`${-change(row)} fewer`, "good") : badge(`${change(row)} more`, "bad")),
+    row.other && change(row) !== 0 &&
+      badge(`${Math.abs(change(row))} ${change(row) < 0 ? "fewer" : "more"} than the other`, change(row) < 0 ? "good" : "bad"),
     row.edit?.unusable && badge("unusable", "bad"),
     row === loaded && seekBar,
     make("span", { className: "actions" },
-      link("Edit", act(edit)), !row.edit && link("Right", act(confirmLabel)),
+      link("Edit", act(edit)), !row.edit && link("Confirm", act(confirmLabel)),
       !row.edit?.unusable && link("Unusable", act(toggleUnusable)), row.edit && link("Undo", act(undo))),
   );
 }
@@ -181,7 +182,8 @@ function edit(row, start = row.edit?.text ?? row.label) {
   row.element.querySelector(".corrected")?.parentElement.remove();
   const hint = quiet("Enter saves, Escape cancels, and Shift+Enter plays.");
   row.element.lastChild.append(line("Label", editor), line("", hint));
-  editor.focus();
+  editor.focus({ preventScroll: true });
+  row.element.scrollIntoView({ block: "nearest" });
   editor.setSelectionRange(start.length, start.length);
 }
 
