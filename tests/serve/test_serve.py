@@ -162,6 +162,12 @@ def test_what_has_no_effect_is_named_once(server):
     assert [server.log.read_text().count(text) for text in ("`hotwords`", "`odd\\x1b`", "\x1b")] == [1, 1, 0]
 
 
+def test_a_track_that_is_not_heard_is_named(server, create, tmp_path):
+    path = write_media(tmp_path / "a.mkv", tone_audio(TEXT), tone_audio("TWO"), codec="flac", languages=("eng", "deu"))
+    assert create(path).text == TEXT
+    assert "0 (eng), 1 (deu), only 0 is heard.\n" in server.log.read_text()
+
+
 def test_a_broken_form_is_the_clients_error(server):
     for body in (b"", b"no form", form(CLIP)[:-30], form(CLIP)[:-4] + form(CLIP)[17:]):
         assert server.call(body)[0] == 400
