@@ -169,7 +169,7 @@ def averaged_weights(choice: CheckpointChoice) -> Average:
     used_running = weights is not None
     sources = [start, series[-1]] if start and used_running else series[-count:]
     if weights is None:
-        if running:
+        if running and (choice.avg or count > 1):
             logger.info("No span of the running average ends at %s, so the saved weights are used.", series[-1])
         weights, count = _mean_over_files(sources, newest), len(sources)
     return Average(weights, newest, f"{label}-avg-{count}", tuple(sources), used_running)

@@ -242,6 +242,10 @@ class Chooser:
     def report(self) -> None:
         for line in self.outcome.lines() if self.outcome else ():
             logger.log(logging.WARNING if line.startswith("Training has gained") else logging.INFO, "%s", line)
+        if self.outcome and self.outcome.finished and self.outcome.measure == "CER":
+            lowest = min(one.rate for one in self.outcome.candidates)
+            if lowest >= LEARNING_BELOW:
+                logger.warning("The model does not recognise this speech yet. It needs more speech or more epochs.")
         self.warn_if_unchecked()
 
     def warn_if_unchecked(self) -> None:

@@ -61,7 +61,8 @@ def style_labels(
     loader = TrainLoader(data, model.encoder.front_end, config.batches, AugmentConfig(**NO_AUGMENTATION), **place)  # type: ignore[arg-type]
     stylist = _Stylist(model, labels, language, context)
     with torch.no_grad(), preserved_random_state(context.device):
-        for batch in track(ranks.watchdog.steps(loader.batches(epoch=1)), "Styling the labels", loader.num_batches):
+        batches = ranks.watchdog.steps(loader.batches(epoch=1, watched=False))
+        for batch in track(batches, "Styling the labels", loader.num_batches):
             shares, signals = zip(*ranks.gather((stylist.styled(batch), ranks.watchdog.stop.number)), strict=True)
             if new := {text: label for share in shares for text, label in share.items()}:
                 labels.styled |= new

@@ -88,12 +88,12 @@ class TrainLoader:
         starts, sizes = [0, *(slot for _, slot in earlier)], [*(size for size, _ in earlier), self._world_size]
         self._earlier_legs = {epoch: list(map(Leg, starts, sizes))}
 
-    def batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
-        """The epoch's batches from number `start` on."""
+    def batches(self, epoch: int, start: int = 0, watched: bool = True) -> Generator[Batch, None, None]:
+        """The epoch's batches from number `start` on. If `watched`, the log says how long it waited for them."""
         legs = self._earlier_legs.get(epoch, [Leg(0, self._world_size)])
         with closing(fetch_ahead(self._schedule.turns(epoch, legs, self._rank, start), self._fetched)) as turns:
             tasks = (_Task(turn.corpus, turn.numbers, epoch, turn.slot, fetched) for turn, fetched in turns)
-            yield from self._waits.watched(self._batches_of(tasks), epoch)
+            yield from self._waits.watched(self._batches_of(tasks), epoch) if watched else self._batches_of(tasks)
 
     def largest_batches(self) -> list[Batch]:
         """The batches that need the most memory: with the longest cut, the most frames, and the most cuts."""

@@ -96,7 +96,7 @@ def read_sources(
     held_out = [record for split, path in parts if path for record in reader.read_as(split, path)]
     for record in itertools.chain(_without_held_out(records, held_out), held_out):
         if isinstance(record, Utterance) and record.model_labelled and split_role(record.split) != "train":
-            detail = f"a model wrote its text, so it cannot be in {record.split}; have it checked, or train on it"
+            detail = f"a model wrote its text, so it cannot be in {record.split}; check it, and clear its labelled_by"
             yield Problem(record.id or record.default_id, "model-labelled", detail)
         elif isinstance(record, Utterance) and record.track is None and config.track is not None:
             yield dataclasses.replace(record, track=config.track)

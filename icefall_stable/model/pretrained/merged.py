@@ -1,6 +1,7 @@
 """An adapted model as a folder that transformers loads, in place of the published one."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def write_merged(model: Transducer, config: PretrainedConfig, tokenizer: Tokeniz
         write_json(folder / f"{name}.json", kept)
     weights = _encoder_weights(model, config, source) | _top_weights(model, config, source)
     save_file({name: one.contiguous() for name, one in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only the owner read it
     base = Path(config.pretrained).name if source.is_local else config.pretrained
     header = f"license: {config.licence}\n" * bool(config.licence) + f"base_model: {json.dumps(base)}\n"
     write_text(folder / "README.md", f"---\n{header}---\nAdapted from {base} with icefall_stable.\n")

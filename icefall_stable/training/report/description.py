@@ -68,5 +68,6 @@ def describe_run(
         logger.warning("The run ends before its warm-up does. Lower --warm-step, or raise --num-epochs.")
     if not data.sets("dev"):
         logger.warning("%s has no dev set, so there is no validation.", config.corpus.data_dir)
-    if is_new and recorded_seconds(data) < SMALL_CORPUS_SECONDS and "pretrained" not in config_values(config):
+    could_be_parakeet = "pretrained" not in config_values(config) and not model.encoder.can_stream
+    if is_new and recorded_seconds(data) < SMALL_CORPUS_SECONDS and could_be_parakeet:
         logger.info("With this little speech, --pretrained %s is usually far more accurate.", RECOMMENDED)

@@ -69,6 +69,7 @@ def assert_exports_for_transformers(checkpoint, kind):
     for exported in map(open_model, (folder, folder.parent)):
         torch.testing.assert_close(logits(exported.model), logits(trained.model), atol=1e-4, rtol=1e-4)
         assert exported.tokenizer.tokens_txt() == trained.tokenizer.tokens_txt()
+    assert len({path.stat().st_mode for path in folder.glob("[a-z]*")}) == 1
     model_class = getattr(transformers, (KINDS | STREAMING_KINDS)[kind][0])
     _, report = model_class.from_pretrained(folder, use_kernels=False, output_loading_info=True)
     assert not any(report.values())
@@ -160,6 +161,7 @@ def test_labels_take_the_models_style_once_and_a_broken_run_resumes_exactly(adap
     lines = list(map(json.loads, (whole / styling.LABELS_FILE).read_text().splitlines()))
     styled = {text: label for line in lines[1:-1] for text, label in line.items()}
     tokenizer, count = open_model(parakeet).tokenizer, len(heard)
+    assert log_text(whole).count("waiting for data") == 2
     assert count == len(styled) and set(map(tokenizer.decode, seen)) == set(styled.values())
     assert all(re.fullmatch(r"One, .*\.", label) for text, label in styled.items() if text.startswith("ONE TWO "))
     assert {label[-1] for text, label in styled.items() if text.startswith("TWO")} == {"."}
@@ -204,6 +206,7 @@ def test_a_fault_is_dumped_with_only_the_adapters_and_replays(adapt_in, parakeet
 def test_a_run_that_gains_nothing_hands_back_the_published_model(adapt_in, parakeet):
     exp = adapt_in("exp", parakeet, initial_lr=0.0)
     assert read_outcome(exp).chosen == START and "no significant difference" in log_text(exp)
+    assert "does not recognise this speech yet" in log_text(exp)
     opened = open_model(exp)
     assert opened.folder == exp and opened.model.config.lora_rank == 0
     assert logits(opened.model).equal(logits(load_model(parakeet)))
