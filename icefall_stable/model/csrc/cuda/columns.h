@@ -9,6 +9,9 @@ namespace icefall {
 constexpr int kPack = 8;  // widths are multiples of this, so that every load has 16 aligned bytes or more
 
 #define FOR_PACK(i) _Pragma("unroll") for (int i = 0; i < kPack; ++i)
+// The packs of a row that a warp takes.
+#define FOR_LANE_PACK(column, width) \
+  for (int column = threadIdx.x % kWarp * kPack; column < (width); column += kWarp * kPack)
 
 struct Pack {
   float values[kPack];
