@@ -81,6 +81,25 @@ def test_a_text_that_is_heard_as_written_is_no_mismatch():
     assert [fit.id for fit in mismatch._over_limit(fits, set(), None)] == ["other"]
 
 
+@pytest.mark.parametrize(
+    ("text", "heard", "lacks"),
+    [
+        ("BUT I WAS YOUNG", "But I was young then, and a little too curious.", True),
+        ("AND MORE HUMANE", "Today they are more dynamic and more humane", True),
+        ("It was 1984, I think.", "It was 1984 or a year later, I think.", True),
+        ("今天很好", "今天我们去公园散步很好", True),
+        ("It was 1984.", "It was one thousand nine hundred eighty four.", False),
+        ("Go to Pittsburgh", "Go to P I T T S B U R G H", False),
+        ("so we went home and then we slept", "well so we went all home and then we slept there", False),
+        ("we went home and then we slept", "we slept", False),
+    ],
+)
+def test_a_text_that_lacks_words_is_found_at_any_misfit(text, heard, lacks):
+    fits = [Fit("one", 2.47, text, heard)]
+    assert list(mismatch._over_limit(fits, set(), None)) == fits * lacks
+    assert not list(mismatch._over_limit(fits, set(), 3.0))
+
+
 def test_utterances_that_were_trained_on_have_a_lower_limit():
     fits = [Fit(name, 1.5, "A", "B") for name in ("learnt", "new")]
     assert [fit.id for fit in mismatch._over_limit(fits, {"learnt"}, None)] == ["learnt"]

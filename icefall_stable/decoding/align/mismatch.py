@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from rapidfuzz.distance import Indel
+from rapidfuzz.distance import Indel, Levenshtein
 from torch import Tensor
 
 from icefall_stable.checkpoint.averaging import CheckpointChoice, ModelName, epoch_checkpoints
@@ -32,7 +32,7 @@ from icefall_stable.decoding.transcribe.recordings import POOL_SECONDS
 from icefall_stable.errors import UserError
 from icefall_stable.losses import ctc_loss, mutual_information_recursion, tdt_loss
 from icefall_stable.options import Options, option
-from icefall_stable.text.normalization import uncertain_parts, without_style
+from icefall_stable.text.normalization import split_words, uncertain_parts, without_style
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ _LEARNT_FACTOR, _LEARNT_LIMITS = 8.0, (0.2, 0.85)
 _FENCE = 2.0  # interquartile ranges above the upper quartile
 _FEWEST_FOR_QUARTILES = 20
 _MOSTLY_WRONG = 0.75  # above this share, the rest say too little about the model
+_LACKING_WORDS, _LACKING_LETTERS = 3, 6
 _GUESSED = "how the text is spoken would be a guess"
 _CANNOT_SPELL = "the model cannot spell the text; check --language, or give a model of this language"
 
@@ -71,6 +72,21 @@ class Fit(NamedTuple):
     @property
     def is_heard_as_written(self) -> bool:
         return _letters(self.text) == _letters(self.heard)
+
+    @property
+    def lacks_words(self) -> bool:
+        """Whether several more were heard in one place. A model seldom invents them, but skips them at little loss."""
+        written, heard = (split_words(without_style(text)) for text in (self.text, self.heard))
+        if re.search(r"\d", self.text) and re.findall(r"\d+", self.text) != re.findall(r"\d+", self.heard):
+            return False  # a number may be heard as many words
+        first = first_heard = 0
+        for same in Levenshtein.editops(written, heard).as_matching_blocks():
+            own, other = written[first : same.a], heard[first_heard : same.b]
+            if len(other) - len(own) >= _LACKING_WORDS and len("".join(other)) - len("".join(own)) >= _LACKING_LETTERS:
+                return True
+            if same.size > 1 or len(other) <= len(own):  # amid the lacking words, one may agree by chance
+                first, first_heard = same.a + same.size, same.b + same.size
+        return False
 
 
 class Verdict(NamedTuple):
@@ -167,16 +183,20 @@ def _over_limit(fits: list[Fit], trained_on: set[str], max_misfit: float | None)
         if own := [fit for fit in fits if (fit.id in trained_on) == learnt]:
             wrong = share_of_wrong_labels(own)
             limit = threshold([fit.misfit for fit in own], learnt, wrong) if max_misfit is None else max_misfit
-            bad = [fit for fit in own if fit.misfit > limit and not (limit and fit.is_heard_as_written)]
+            bad = [
+                fit
+                for fit in own
+                if (fit.misfit > limit and not (limit and fit.is_heard_as_written))
+                or (max_misfit is None and fit.lacks_words)
+            ]
             if wrong > _MOSTLY_WRONG:
                 logger.warning(
                     "Most texts %s fit their audio no better than other rows' do. They may be shifted by a row or "
                     "sorted otherwise, or the model does not know this speech.",
                     which,
                 )
-            logger.info(
-                "The model finds a misfit over %.2f in %d of %d utterances %s.", limit, len(bad), len(own), which
-            )
+            found = f"a misfit over {limit:.2f}" + ", or words that the text lacks," * (max_misfit is None)
+            logger.info("The model finds %s in %d of %d utterances %s.", found, len(bad), len(own), which)
             yield from bad
 
 
