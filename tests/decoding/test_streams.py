@@ -14,9 +14,10 @@ from icefall_stable.cli.main import main
 from icefall_stable.decoding.delay import DelayMeter, read_ctm
 from icefall_stable.decoding.recognizer import Recognizer, StreamingRecognizer
 from icefall_stable.decoding.search.config import Hypothesis, SearchConfig
-from icefall_stable.decoding.transcribe.chunks import Chunker
+from icefall_stable.decoding.transcribe.chunks import Chunker, PauseCutter
 from icefall_stable.errors import UserError
 from icefall_stable.features.sound import Sound
+from icefall_stable.features.speech import SegmentConfig
 from icefall_stable.model.topology import REGULAR
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.model.zipformer.family import ZipformerConfig
@@ -292,3 +293,12 @@ def test_decode_gives_the_same_in_streams_and_reports_the_delay(checkpoint, tone
         assert scores["wer"] == 0 and [figures["count"] for figures in scores["delay"].values()] == [3, 2, 2]
         assert "after the speech ends" in capsys.readouterr().err
     assert main([*common[:4], "--checkpoint", str(tone_checkpoint), "--stream"]) == 2
+
+
+def test_a_breath_between_two_cuts_is_no_voice_but_a_short_word_is():
+    quiet = np.random.default_rng(0).normal(0, 1e-3, 24000)
+    samples = np.concatenate([tone_audio("ONE TWO SIX"), quiet, tone_audio("TWO"), quiet])
+    samples[24800:26000] += 0.012 * np.sin(0.2 * np.arange(1200))
+    (cutter := PauseCutter(SegmentConfig())).add(samples.astype(np.float32), 16000)
+    cutter.end()
+    assert [segment.voiceless for segment in cutter.take()] == [False, True, False]

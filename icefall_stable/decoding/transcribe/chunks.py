@@ -152,4 +152,7 @@ class PauseCutter(Inlet):
         sound, start = Sound(self._held[:count]), self._held_from
         self._held, self._held_from, self._seen = self._held[count:], start + len(sound), max(self._seen - count, 0)
         is_pause, self._is_all_pause = self._is_all_pause, False
-        return [one for one in split_part(sound, start, self._voice, self._config, is_pause) if not one.silent]
+        segments = [one for one in split_part(sound, start, self._voice, self._config, is_pause) if not one.silent]
+        # Between two cuts, a word would have a whole pause around it. This is a breath, or the last word's echo.
+        is_scrap = start > 0 and len(self._held) > 0 and len(sound) < self._config.min_pause * FRAMES_PER_SECOND
+        return [one._replace(voiceless=True) for one in segments] if is_scrap else segments
