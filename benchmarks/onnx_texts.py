@@ -2,26 +2,31 @@
 """Export a transducer, and compare the texts from its ONNX files with ours. All search greedily.
 
 `--onnx` runs the encoder's files, and sherpa-onnx all three where it has the model's features, in streams if the model
-is causal. Texts are equal only with the same capitals and punctuation, which the WER leaves out.
+is causal. For Parakeet, our model on sherpa-onnx's features isolates the export, and audio that starts 5 ms later shows
+how little it takes to change a text.
 """
 
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import lhotse
 import numpy as np
 import sherpa_onnx
+import torch
+from transformers.audio_utils import mel_filter_bank
 
 from icefall_stable import Transcriber
 from icefall_stable.checkpoint.averaging import CheckpointChoice
 from icefall_stable.checkpoint.onnx_encoder import ONNX_KINDS, RECORD_NAME
-from icefall_stable.checkpoint.trained import open_model
+from icefall_stable.checkpoint.trained import TrainedModel, open_model
 from icefall_stable.cli.main import Parser, report_errors
 from icefall_stable.common.console import format_table
 from icefall_stable.common.constants import SAMPLE_RATE
+from icefall_stable.decoding.recognizer import Recognizer, batch_seconds
 from icefall_stable.decoding.scoring.rates import Result, score_results
+from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.export.export import ExportConfig, export
 from icefall_stable.model.families import family_of
 from icefall_stable.text.normalization import without_style
@@ -29,6 +34,7 @@ from icefall_stable.text.normalization import without_style
 Clips = Sequence[np.ndarray]
 
 _HOP = 160
+_ON_THEIRS = "Our model on sherpa-onnx's features"
 
 
 def our_texts(transcriber: Transcriber, clips: Clips, streaming: bool) -> list[str]:
@@ -68,6 +74,32 @@ def sherpa_offline(files: Mapping[str, str], clips: Clips, model_type: str, as_n
     return [stream.result.text for stream in streams]
 
 
+def sherpa_features(clip: np.ndarray, bins: int) -> torch.Tensor:
+    """For NeMo's offline transducers. Unlike NVIDIA's, they have Kaldi's frames and window, and end at 7.6 kHz."""
+    frames = torch.from_numpy(np.pad(clip, (120, 400), "symmetric")).unfold(0, 400, _HOP)[: (len(clip) + 80) // _HOP]
+    frames = frames - 0.97 * torch.cat([frames[:, :1], frames[:, :-1]], dim=1)
+    power = torch.fft.rfft(frames * torch.hann_window(400, periodic=False) ** 0.85, 512).abs().square()
+    filters = torch.from_numpy(mel_filter_bank(257, bins, 0, 7600, SAMPLE_RATE, "slaney", "slaney")).float()
+    logs = (power @ filters + 2**-24).log()
+    return (logs - logs.mean(dim=0)) / (logs.std(dim=0, correction=0) + 1e-5)
+
+
+def on_other_features(trained: TrainedModel, clips: Clips) -> dict[str, list[str]]:
+    recognizer = Recognizer(trained.model, SearchConfig(), batch_seconds(trained.model))
+    inputs = {
+        "Our model, 5 ms later": [recognizer.front_end(clip[_HOP // 2 :]) for clip in clips],
+        _ON_THEIRS: [sherpa_features(clip, recognizer.front_end.dim) for clip in clips],
+    }
+    return {
+        name: [trained.tokenizer.decode(one.tokens if one else []) for one in recognizer.recognize(features)]
+        for name, features in inputs.items()
+    }
+
+
+def count_equal(texts: Sequence[str], others: Sequence[str], form: Callable[[str], object] = str.split) -> str:
+    return f"{sum(form(one) == form(other) for one, other in zip(texts, others, strict=True))} of {len(texts)}"
+
+
 def onnx_files(folder: Path, kind: str) -> dict[str, str]:
     graphs = [path for path in folder.glob("*.onnx") if path.name.endswith(".int8.onnx") == (kind == "int8")]
     return {path.name.partition("-")[0]: str(path) for path in graphs} | {"tokens": str(folder / "tokens.txt")}
@@ -81,6 +113,8 @@ def all_texts(folder: Path, clips: Clips, silence: float, kinds: Sequence[str]) 
     clips = [np.pad(clip, (0, streaming * round(silence * SAMPLE_RATE))) for clip in clips]
     texts = {"Transcriber": our_texts(Transcriber(trained, decoding_method="greedy_search"), clips, streaming)}
     suits_sherpa, model_type = layout.suits_sherpa, "nemo_transducer" if layout.nemo_layout else "transducer"
+    if layout.nemo_layout and not streaming:
+        texts |= on_other_features(trained, clips)
     del trained, layout  # one copy of a large model at a time
     for kind in kinds:
         greedy = {"onnx": kind, "decoding_method": "greedy_search"}
@@ -106,15 +140,18 @@ def main() -> None:
         if not ((folder := Path(flags.checkpoint)) / RECORD_NAME).is_file():
             export(ExportConfig(folder := Path(scratch), checkpoints=CheckpointChoice.of(flags.checkpoint)))
         texts = all_texts(folder, [cut.load_audio()[0] for cut in cuts], flags.silence, flags.kinds)
-    ours, rows = [text.split() for text in texts["Transcriber"]], []
+    ours, rows = texts["Transcriber"], []
     for name, own in texts.items():
         pairs = list(zip(cuts, own, strict=True))
         score = score_results(Result(cut.id, cut.supervisions[0].text, text) for cut, text in pairs).rescored(
             without_style
         )
-        differing = [cut.id for (cut, text), mine in zip(pairs, ours, strict=True) if text.split() != mine]
-        rows.append((name, f"{len(ours) - len(differing)} of {len(ours)}", f"{score.wer:.2f}", " ".join(differing[:3])))
-    print(format_table(["Run by", "Texts equal to ours", "WER %", "Some that differ"], rows))
+        differing = [cut.id for (cut, text), mine in zip(pairs, ours, strict=True) if text.split() != mine.split()]
+        equal = count_equal(own, ours), count_equal(own, ours, without_style)
+        rows.append((name, *equal, f"{score.wer:.2f}", " ".join(differing[:3])))
+    print(format_table(["Run by", "Texts equal to ours", "In their words", "WER %", "Some that differ"], rows))
+    if {_ON_THEIRS, theirs := "sherpa-onnx, float32"} <= texts.keys():
+        print(f"{_ON_THEIRS} gives {count_equal(texts[_ON_THEIRS], texts[theirs])} of its texts.")
 
 
 if __name__ == "__main__":
