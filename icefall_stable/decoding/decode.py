@@ -157,7 +157,8 @@ def decode(config: DecodeConfig, sizes: Mapping[str, object] | None = None) -> d
     provenance |= (chunking := trained.model.encoder.chunk_flags())
     scores = {}
     with log_to_file(folder / f"log-decode-{suffix}-{time.strftime('%Y-%m-%d-%H-%M-%S')}"):
-        logger.info("Decoding %s with %s", ", ".join(map(str, trained.sources)), recognizer.searcher)
+        weights = trained.name if trained.as_published else ", ".join(map(str, trained.sources))
+        logger.info("Decoding %s with %s", weights, recognizer.searcher)
         if chunking:
             logger.info("The chunk size is %(chunk_size)d, and the left context %(left_context_frames)d.", chunking)
         for test_set in test_sets:

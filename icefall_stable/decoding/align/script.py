@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from rapidfuzz.distance import Levenshtein
 
 from icefall_stable.decoding.scorers.spelling import Speller
-from icefall_stable.decoding.transcribe.words import first_tokens, spaced_words
+from icefall_stable.decoding.transcribe.words import SENTENCE_END, first_tokens, spaced_words
 from icefall_stable.text.normalization import join_words
 from icefall_stable.text.transcripts import Line
 
-_SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")
 _OPENING = re.compile("[(«„“¿¡「『《（]")
 _MARK = re.compile(r"\[[^\[\]]{1,200}\]")  # [a door closes]
 _MARK_OR_WORD = re.compile(rf"(?:{_MARK.pattern}|\S)+")
@@ -54,7 +53,7 @@ def spell(lines: Iterable[Line], speller: Speller) -> Script:
                     script.words[place] = ScriptWord(last.text + spaced, last.attached, last.line)
                 else:
                     waiting += spaced
-                if _SENTENCE_END.search(text):
+                if SENTENCE_END.search(text):
                     script.sentence_starts.add(len(script.tokens))
     script.sentence_starts.add(len(script.tokens))
     return script

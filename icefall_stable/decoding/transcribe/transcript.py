@@ -2,7 +2,6 @@
 
 import html
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any
 
 from icefall_stable.common.console import printable
 from icefall_stable.decoding.search.config import Candidate
-from icefall_stable.decoding.transcribe.words import Word, text_of
+from icefall_stable.decoding.transcribe.words import CLAUSE_END, SENTENCE_END, Word, text_of
 from icefall_stable.errors import UserError
 from icefall_stable.features.speech import SURE_SCORE
 from icefall_stable.text.normalization import display_width, join_words
@@ -26,7 +25,6 @@ _LINE_COLUMNS = 42  # a Chinese character takes two
 _CUE_LINES = 2
 _CUE_SECONDS = 6.0
 _GAP_SECONDS = 0.6
-_SENTENCE_END, _CLAUSE_END = re.compile(r"[.!?…。！？؟।]\W*$"), re.compile(r"[,;:，、；：،]\W*$")
 _SAME_MOMENT = 0.2  # seconds; word times cannot tell who began first, so the channels keep their order
 
 Cue = list[list[Word]]  # its lines
@@ -236,7 +234,7 @@ def _merit_of_break(words: Sequence[Word], first: int, furthest: int, stop: int)
     """Neither cue should be a flash of a word or two. Then the end of a sentence is best, and that of a clause next."""
     least, text = (furthest - first + 2) // 3, words[stop - 1].text
     is_even = stop - first >= least and all(_goes_on(words, stop + ahead) for ahead in range(least))
-    return is_even, bool(_SENTENCE_END.search(text)), bool(_CLAUSE_END.search(text)), stop
+    return is_even, bool(SENTENCE_END.search(text)), bool(CLAUSE_END.search(text)), stop
 
 
 def _lines(words: Iterable[Word]) -> Cue:

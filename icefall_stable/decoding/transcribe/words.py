@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,6 +15,7 @@ from icefall_stable.text.tokenizer import Tokenizer
 
 # Most models say when a token is emitted, not how long it lasts. A word ends this long after its last one at most.
 LAST_TOKEN_SECONDS = 0.3
+SENTENCE_END, CLAUSE_END = re.compile(r"[.!?…。！？؟।]\W*$"), re.compile(r"[,;:，、；：،]\W*$")
 _PUNCTUATION = ".,;:?!…。，、？！；："
 
 
