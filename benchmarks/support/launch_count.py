@@ -40,7 +40,6 @@ _BLOCKS_PER_LAUNCH, _BLOCK_ELEMENTS, _CAT_TENSORS_PER_LAUNCH = 320, 65536, 64
 _PACKAGE = str(build.PACKAGE) + "/"
 # The innermost caller that is listed here names the part.
 _PARTS = {
-    "model/scaled_groups.py": "scaled weights",
     "optim/eve.py": "optimizer",
     "optim/scaled_adam": "optimizer",
     "losses/": "losses",
@@ -106,8 +105,8 @@ class _Counter(TorchDispatchMode):
         listed = (part for file, _ in _callers() for start, part in _PARTS.items() if file.startswith(start))
         part = next(listed, "other")
         if node is not None:
-            return (part if part in ("scaled weights", "losses") else node.metadata.get("part", "other")) + ", backward"
-        return "encoder" if self.in_encoder and part != "scaled weights" else part
+            return (part if part == "losses" else node.metadata.get("part", "other")) + ", backward"
+        return "encoder" if self.in_encoder else part
 
     def as_encoder(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         def marked(*args: Any, **options: Any) -> Any:

@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.support.random_step import BatchShape, RandomStep
 from icefall_stable.errors import UserError
+from icefall_stable.model.conformer.layers import Dropout
 from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.speed import compile_layers, tune_process
 from icefall_stable.options import Options, option
@@ -103,7 +104,7 @@ def run_benchmark(config: BenchmarkConfig) -> Iterator[Timing]:
 @contextmanager
 def _only_torch() -> Iterator[None]:
     """The plain layers, with torch's dropout masks in place of the native ones that a replay needs."""
-    with plain_layers(), patch("icefall_stable.model.conformer.layers.suits_kernels", lambda _: False):
+    with plain_layers(), patch.object(Dropout, "forward", torch.nn.Dropout.forward):
         yield
 
 

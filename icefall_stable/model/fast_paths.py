@@ -53,10 +53,16 @@ def can_fuse_on_gpu(x: Tensor) -> bool:
 
 def can_run_on_gpu(x: Tensor, *widths: int) -> bool:
     """Whether our CUDA kernels can take `x`, in rows of these widths. They sum in no fixed order."""
+    return _fused.get() and suits_gpu_kernels(x, *widths)
+
+
+def suits_gpu_kernels(x: Tensor, *widths: int) -> bool:
+    """The same, but also inside `plain_layers`."""
     return (
         x.is_cuda
         and x.dtype in _GPU_TYPES
-        and can_rewrite(x)
+        and not (is_compiling() or torch.jit.is_tracing())
+        and x.numel() > 0
         and not any(width % GPU_PACK for width in widths)
         and not torch.are_deterministic_algorithms_enabled()
         and _gpu_kernels_work(x.get_device())

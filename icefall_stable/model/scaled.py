@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icefall_stable.model.scaled_groups import scaled
-
 _INITIAL_STD = 0.1  # Eve holds the RMS of every weight near this; the log-scales carry the magnitudes
 
 
@@ -27,10 +25,10 @@ class Scaled(nn.Module):
         self.register_parameter("bias_scale", nn.Parameter(torch.tensor(math.log(initial_scale))) if bias else None)
 
     def get_weight(self) -> Tensor:
-        return scaled(self.weight, self.weight_scale)
+        return self.weight * self.weight_scale.exp()
 
     def get_bias(self) -> Tensor | None:
-        return None if self.bias is None or self.bias_scale is None else scaled(self.bias, self.bias_scale)
+        return None if self.bias is None or self.bias_scale is None else self.bias * self.bias_scale.exp()
 
     def extra_repr(self) -> str:
         return f"weight={tuple(self.weight.shape)}, bias={self.bias is not None}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import platform
 from contextlib import ExitStack
 
@@ -41,6 +42,8 @@ def tune_gpu() -> ExitStack:
     """Let float32 products use tensor cores (TF32), and keep attention from cuDNN, which plans anew for each shape."""
     undo, backend = ExitStack(), torch.backends.cuda
     if torch.cuda.is_available():
+        # cuBLAS takes half a millisecond to choose a kernel for a new shape, and by default remembers only 8,192.
+        os.environ.setdefault("CUBLASLT_HEURISTICS_CACHE_CAPACITY", str(1 << 17))
         undo.callback(setattr, backend.matmul, "allow_tf32", backend.matmul.allow_tf32)
         backend.matmul.allow_tf32 = True
         undo.callback(backend.enable_cudnn_sdp, backend.cudnn_sdp_enabled())

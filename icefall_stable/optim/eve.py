@@ -4,6 +4,7 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,9 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from icefall_stable.native.library import Library, load_library
-from icefall_stable.optim.rows import layout_of
-
-_TENSORS_PER_FLAT_COPY = 128  # which bounds the extra memory
+from icefall_stable.optim.lists import TensorTable, addresses, suit_table
 
 
 class Eve(Optimizer):
@@ -63,7 +62,7 @@ class Eve(Optimizer):
             for (step, *_), tensors in self._count_step(group["params"]).items():
                 if _suits_kernel(tensors) and (library := load_library("optim")):
                     _native_update(library, tensors, step, group)
-                elif _suits_fused_adam(tensors):
+                elif suit_table(list(chain.from_iterable(tensors))) and _sizes_agree(tensors):
                     _gpu_update(tensors, step, group)
                 else:
                     _batched_update(tensors, step, group)
@@ -100,54 +99,31 @@ def _suits_kernel(tensors: list[tuple[Tensor, ...]]) -> bool:
     first = tensors[0][0]
     if not first.is_cpu or first.dtype != torch.float32:
         return False
-    return all(
-        tensor.is_contiguous() and tensor.dtype == torch.float32 and tensor.shape == entry[0].shape
-        for entry in tensors
-        for tensor in entry
-    )
+    is_plain = all(tensor.is_contiguous() and tensor.dtype == torch.float32 for entry in tensors for tensor in entry)
+    return is_plain and _sizes_agree(tensors)
+
+
+def _sizes_agree(tensors: list[tuple[Tensor, ...]]) -> bool:
+    """A loaded state may have any shapes, and a kernel sees only addresses."""
+    return all(param.shape == mean.shape == square.shape for param, _, mean, square in tensors)
 
 
 def _native_update(library: Library, tensors: list[tuple[Tensor, ...]], step: int, group: dict[str, Any]) -> None:
     table = array("q")
     for entry in tensors:
         table.extend([*map(Tensor.data_ptr, entry), entry[0].numel()])
-    settings = (
-        *group["betas"],
-        *_step_size_and_eps(step, group),
-        group["weight_decay"],
-        group["target_rms"],
-        *_bounds(group["scalar_min"], group["scalar_max"]),
-    )
-    library.call("eve_step", torch.frombuffer(table, dtype=torch.int64), len(tensors), *map(float, settings))
-
-
-def _suits_fused_adam(tensors: list[tuple[Tensor, ...]]) -> bool:
-    first = tensors[0][0]
-    if not first.is_cuda or first.dtype != torch.float32 or torch.__version__ < "2.4":
-        return False
-    return all(tensor.is_contiguous() for entry in tensors for tensor in entry)
+    library.call("eve_step", torch.frombuffer(table, dtype=torch.int64), len(tensors), *_kernel_settings(step, group))
 
 
 def _gpu_update(tensors: list[tuple[Tensor, ...]], step: int, group: dict[str, Any]) -> None:
-    """The decay on flat copies, then torch's fused Adam, which reads and writes each tensor once."""
-    params, grads, means, squares = map(list, zip(*tensors, strict=True))
-    scalars, large = ([param for param in params if (param.numel() == 1) == single] for single in (True, False))
-    for start in range(0, len(large) if group["weight_decay"] else 0, _TENSORS_PER_FLAT_COPY):
-        some = large[start : start + _TENSORS_PER_FLAT_COPY]
-        layout = layout_of(tuple(param.shape for param in some), some[0].device)
-        rows = layout.pack(some)
-        rows.mul_(layout.spread(layout.sums(rows.square()) > layout.sizes * group["target_rms"] ** 2))
-        torch._foreach_add_(some, layout.unpack(rows), alpha=-group["weight_decay"])
+    params, *others = zip(*tensors, strict=True)
+    table = TensorTable(params, *map(addresses, others))
+    table.run("eve_step", table.sums(), *_kernel_settings(step, group))
 
-    steps = [torch.full((), float(step), device=params[0].device)] * len(params)
-    settings = dict(zip(("beta1", "beta2"), group["betas"], strict=True), lr=group["lr"], eps=group["eps"])
-    torch._fused_adam_(
-        params, grads, means, squares, [], steps, **settings, weight_decay=0.0, amsgrad=False, maximize=False
-    )
-    if scalars and group["scalar_min"] is not None:
-        torch._foreach_clamp_min_(scalars, group["scalar_min"])
-    if scalars and group["scalar_max"] is not None:
-        torch._foreach_clamp_max_(scalars, group["scalar_max"])
+
+def _kernel_settings(step: int, group: dict[str, Any]) -> list[float]:
+    decay, bounds = (group["weight_decay"], group["target_rms"]), _bounds(group["scalar_min"], group["scalar_max"])
+    return [*map(float, (*group["betas"], *_step_size_and_eps(step, group), *decay, *bounds))]
 
 
 def _batched_update(tensors: list[tuple[Tensor, ...]], step: int, group: dict[str, Any]) -> None:

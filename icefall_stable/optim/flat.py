@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from icefall_stable.native.library import load_library
+from icefall_stable.optim.lists import TensorTable, addresses, suit_table
 from icefall_stable.optim.rows import layout_of
 
 
@@ -18,13 +19,13 @@ class Sums:
     param_squares: Tensor
     grad_squares: Tensor
     products: Tensor
-    gathered: tuple[Tensor, ...]
+    gathered: tuple[Tensor, ...] | TensorTable
 
 
 class FlatTensors:
     """Parameters with two running averages, each of which is one matrix in a `RowLayout`.
 
-    The tensors are sorted by shape. On the CPU a native kernel reads them where they are.
+    The tensors are sorted by shape. The native kernels read them where they are.
     """
 
     def __init__(self, params: list[Tensor]) -> None:
@@ -69,6 +70,10 @@ class FlatTensors:
             sums = self.zeros(3, len(self))
             library.call("scaled_adam_measure", table, len(self), sums)
             return Sums(sums[0], sums[1], sums[2], (table,))
+        if suit_table([*self.params, *(grad for grad in grads if grad is not None)]):
+            on_gpu = TensorTable(self.params, addresses(grads), self.starts[:-1])
+            sums = on_gpu.sums(with_second=True)
+            return Sums(sums[0], sums[1], sums[2], on_gpu)
         param, grad = self._gather(self.params), self._gather(grads)
         squares = [self.layout.sums(rows.norm(dim=1, keepdim=True).square_()) for rows in (param, grad)]
         return Sums(squares[0], squares[1], self.layout.sums(param * grad), (param, grad))
@@ -85,6 +90,10 @@ class FlatTensors:
     ) -> None:
         """With g = clip * gradient: v follows g², delta follows rate * g / (√v + eps) + growth * θ, and θ += delta."""
         beta1, beta2 = betas
+        if isinstance(sums.gathered, TensorTable):
+            limits = map(float, (beta1, beta2, eps, scalar_max))
+            sums.gathered.run("scaled_adam_update", self.squares, self.delta, rates, growth, clip, *limits)
+            return
         if len(sums.gathered) == 1 and (library := load_library("optim")):
             settings = float(clip), *map(float, (beta1, beta2, eps, scalar_max))
             library.call(

@@ -10,10 +10,11 @@ from benchmarks.support.launch_count import NO_TENSOR_CORES, counting
 from benchmarks.support.random_step import BatchShape, RandomStep
 from icefall_stable.common.transfer import sent_ahead, to_device
 from icefall_stable.data.loading.batch import Batch
-from icefall_stable.model import scaled_groups
+from icefall_stable.model.conformer.layers import ActivationBalancer, Dropout
 from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.speed import tune_gpu
-from icefall_stable.optim import Eve
+from icefall_stable.optim import Eve, ScaledAdam
+from icefall_stable.optim.lists import tensor_norms
 from icefall_stable.training.cluster.ranks import Ranks
 from icefall_stable.training.state.copies import on_cpu
 from icefall_stable.training.step import exchange
@@ -45,9 +46,9 @@ def no_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-@pytest.mark.parametrize("nhead", [2, 4], ids=["aligned heads", "padded heads"])
+@pytest.mark.parametrize("nhead", [2, 4], ids=["whole packs", "heads within a pack"])
 def test_every_gradient_is_the_cpus(monkeypatch, no_tf32, nhead):
-    monkeypatch.setattr(scaled_groups, "_GROUP_ELEMENTS", 3000)
+    monkeypatch.setattr(ActivationBalancer, "PROBABILITY", 0.7)
     model = make_model(nhead=nhead, ctc_head=True, **NO_DRAWS_ON_THE_DEVICE)
     model.encoder.encoder_embed.out.requires_grad_(False)
     losses, gradients = losses_and_gradients(copy.deepcopy(model).to(GPU))
@@ -69,9 +70,24 @@ def test_half_precision_is_near_float64(precision, error):
 
 def test_the_plain_layers_draw_the_same_masks_so_that_a_dump_replays(no_tf32):
     model = make_model().to(GPU)
-    fast = losses_and_gradients(model)[0]
+    fast, gradients = losses_and_gradients(model)
+    model.zero_grad()
     with plain_layers():
-        assert distance(losses_and_gradients(model)[0], fast) < 1e-5
+        losses, wanted = losses_and_gradients(model)
+    assert distance(fast, losses) < 1e-5
+    for name, gradient in gradients.items():
+        assert (gradient - wanted[name]).norm() < 1e-3 * wanted[name].norm() + 1e-5, name
+
+
+def test_dropout_drops_its_share_evenly_and_keeps_a_nan():
+    x = torch.ones(400, 64, device=GPU)
+    torch.manual_seed(0)
+    first, second = (Dropout(0.25)(x).cpu() for _ in range(2))
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert (first.mean(0) - 1).abs().max() < 0.12 and (first.mean() - 1).abs() < 0.02
+    for other in (second, first.roll(1, 0), first.roll(1, 1)):
+        assert ((first == 0) & (other == 0)).float().mean() == pytest.approx(1 / 16, abs=0.008)
+    assert Dropout(0.25)(x * float("nan")).isnan().all()
 
 
 def test_an_utterance_with_no_frames_spoils_nothing():
@@ -86,7 +102,7 @@ def test_an_utterance_with_no_frames_spoils_nothing():
 def test_eve_takes_the_cpus_steps():
     torch.manual_seed(0)
     values = [
-        torch.randn(5, 30),
+        torch.randn(90, 100),  # more than a chunk
         0.01 * torch.randn(64),
         torch.randn(3, 1, 7),
         torch.tensor(1.99),
@@ -103,6 +119,32 @@ def test_eve_takes_the_cpus_steps():
     for found, wanted in zip(*sides, strict=True):
         torch.testing.assert_close(found.detach().cpu().double(), wanted.detach(), rtol=1e-5, atol=1e-6)
     assert [scalar.item() for scalar in sides[0][3:]] == [2, -10]
+
+
+def test_scaled_adam_takes_the_cpus_steps_also_past_a_missing_or_infinite_gradient():
+    torch.manual_seed(0)
+    values = [torch.randn(90, 100), 0.01 * torch.randn(65), torch.randn(3, 1, 7), torch.tensor(9.999)]
+    sides = [[value.to(*to, copy=True).requires_grad_() for value in values] for to in ([GPU], [torch.float64])]
+    optimizers = [ScaledAdam(side, clipping_scale=2.0) for side in sides]
+    for step in range(6):
+        gradients = [torch.randn_like(value) / (step != 2) for value in values[:3]] + [torch.tensor(-1.0)]
+        for side, optimizer in zip(sides, optimizers, strict=True):
+            for index, (parameter, gradient) in enumerate(zip(side, gradients, strict=True)):
+                parameter.grad = None if (step, index) == (4, 1) else gradient.to(parameter)
+            optimizer.step()
+    for found, wanted in zip(*sides, strict=True):
+        torch.testing.assert_close(found.detach().cpu().double(), wanted.detach(), rtol=1e-4, atol=1e-5)
+    assert sides[0][3].item() == 10 and optimizers[0].non_finite_steps == 1
+
+
+def test_the_guards_norms_take_one_call_and_keep_each_nan_to_its_own_tensor():
+    tensors = [torch.randn(20_000), torch.zeros(0), torch.tensor(-3.0), torch.tensor([1, float("nan")]), torch.ones(9)]
+    on_gpu = [tensor.to(GPU) for tensor in tensors]
+    tensor_norms(on_gpu)
+    with counting() as counts:
+        norms = tensor_norms(on_gpu)
+    assert sum(operators["list_sums"] for operators in counts.launches.values()) == 1 and not counts.waits
+    torch.testing.assert_close(norms.cpu(), torch.stack([tensor.norm() for tensor in tensors]), equal_nan=True)
 
 
 def counts_of_a_step(**flags):
@@ -128,19 +170,18 @@ def test_a_healthy_step_waits_once_and_multiplies_on_tensor_cores(flags):
     assert counts.flops and NO_TENSOR_CORES not in {kind for _, kind in counts.flops}
 
 
-def test_eighteen_layers_take_at_most_3500_launches(monkeypatch):
+def test_eighteen_layers_take_at_most_1900_launches(monkeypatch):
     """From the cost of one more layer, with each balancer acting on every fourth call as it does on average."""
     turns = iter([False, False, False, True] * 1000)
     monkeypatch.setattr("icefall_stable.model.conformer.layers.ActivationBalancer.draw", lambda _: next(turns))
     sizes = {"encoder_dim": 16, "nhead": 2, "dim_feedforward": 16, "precision": "bf16", "ctc_loss_scale": 0}
     one, five = (counts_of_a_step(num_encoder_layers=count, **sizes).total_launches for count in (1, 5))
-    assert one + 17 * (five - one) / 4 <= 3500
+    assert one + 17 * (five - one) / 4 <= 1900
 
 
-def test_grouped_weights_still_let_the_exchange_start_early(monkeypatch):
+def test_fused_layers_still_let_the_exchange_start_early(monkeypatch):
     """With torch's stand-in for a process group, which sends nothing. test_pieces.py has real ranks on the CPU."""
     fake_pg = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
-    monkeypatch.setattr(scaled_groups, "_GROUP_ELEMENTS", 3000)
     monkeypatch.setattr(Ranks, "wait", lambda *_: None)  # the stand-in's work never says that it is complete
     monkeypatch.setattr(exchange, "_LEAST_ELEMENTS", 100)
     monkeypatch.setattr(exchange, "_BUCKET_MEGABYTES", 0.004)

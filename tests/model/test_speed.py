@@ -15,10 +15,8 @@ def test_denormals_are_flushed_only_inside_the_block():
     assert (torch.full((200_000,), 1e-30) * 1e-10).all()
 
 
-@pytest.mark.parametrize("fused_attention", [False, True])
-def test_one_graph_serves_every_layer_shape_and_warm_up(monkeypatch, fused_attention):
+def test_one_graph_serves_every_layer_shape_and_warm_up(monkeypatch):
     torch._dynamo.reset()
-    monkeypatch.setattr("icefall_stable.model.conformer.attention.can_fuse_on_gpu", lambda _: fused_attention)
     graphs, compile = [], torch.compile
 
     def count(graph, inputs):

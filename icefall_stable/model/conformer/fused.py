@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icefall_stable.model.conformer import gpu
 from icefall_stable.model.conformer.attention import relative_positions
 from icefall_stable.model.conformer.functions import AddDropout, Balance, Glu, NormAndMix, ScaledMap, Swish
 from icefall_stable.model.conformer.layers import ActivationBalancer, Dropout
@@ -31,6 +32,8 @@ class Conformer(PlainConformer):
         size = self.output_frames(features.size(1))
         if applies(self, features, frames, size):
             return encode(self, features, lengths, frames, size, warmup)
+        if gpu.applies(self, features) and not any(map(_has_hooks, self.children())):
+            return gpu.encode(self, features, lengths, frames, warmup)
         return super()._encode(features, lengths, frames, warmup)
 
 

@@ -73,7 +73,9 @@ def add_dropout(residual: Tensor, x: Tensor, bias: Tensor, mask: Mask, is_last: 
     return y, y if rounded is None else rounded
 
 
-def add_dropout_grad(grad: Tensor, rounded_grad: Tensor | None, mask: Mask, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def add_dropout_grad(
+    grad: Tensor, rounded_grad: Tensor | None, mask: Mask, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """Adds `rounded_grad` to `grad`, which is then the residual's. Returns the gradients of `x` and `bias`."""
     x_grad, sums = torch.empty_like(grad, dtype=dtype), grad.new_empty(grad.size(1))
     run_on_gpu("conformer_add_dropout_grad", x_grad, *grad.shape, *mask[:2], rounded_grad, grad, x_grad, sums)
@@ -120,7 +122,10 @@ class BiasedSwish(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, bias = ctx.saved_tensors
-        factors, results = balancer_factors(ctx.limits, x, bias, ctx.real), (torch.empty_like(x), torch.empty_like(bias))
+        factors, results = (
+            balancer_factors(ctx.limits, x, bias, ctx.real),
+            (torch.empty_like(x), torch.empty_like(bias)),
+        )
         run_on_gpu("conformer_swish_grad", x, *_matrix(x), x, bias, 0.0, 0, factors, grad.contiguous(), None, *results)
         return *results, None, None
 

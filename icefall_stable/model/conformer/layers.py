@@ -1,22 +1,21 @@
 """The Conformer's small parts: DoubleSwish, BasicNorm, dropout and the activation balancer."""
 
-import functools
 import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
 from icefall_stable.model.conformer.functions import NO_DROPOUT, AddDropout, Mask
-from icefall_stable.model.fast_paths import can_fuse_on_gpu, suits_kernels
+from icefall_stable.model.conformer.gpu_kernels import GpuDropout, Limits
+from icefall_stable.model.fast_paths import suits_gpu_kernels, suits_kernels
 
 
 class DoubleSwish(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return _LeanDoubleSwish.apply(x) if _is_lean(x) else x * torch.sigmoid(x - 1.0)
+        return x * torch.sigmoid(x - 1.0)
 
 
 class BasicNorm(nn.Module):
@@ -34,60 +33,11 @@ class BasicNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # the square of 256 already overflows float16
-        if _is_lean(x) and x.dtype == self.eps.dtype:
-            return _LeanBasicNorm.apply(x, self.eps)
         return (x * (x.square().mean(dim=-1, keepdim=True) + self.eps.exp()).rsqrt()).to(self.eps.dtype)
 
 
-# For a GPU: these derivatives take half the passes over memory that autograd's do.
-
-
-class _LeanDoubleSwish(torch.autograd.Function):
-    """y = x · s with s = sigmoid(x − 1). The derivative is y + s · (1 − y)."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        s = (x - 1.0).sigmoid_()
-        y = x * s
-        ctx.save_for_backward(y, s)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        y, s = ctx.saved_tensors
-        return torch.lerp(y, _one(y.dtype, y.device), s).mul_(grad)
-
-
-class _LeanBasicNorm(torch.autograd.Function):
-    """y = x · r with r = (mean(x²) + eps)^-½ over D channels, from log(eps).
-
-    With d = Σ dy · y in each frame, dx = r · (dy − y · d / D) and d log(eps) = −eps / 2 · Σ d · r².
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, log_eps: Tensor) -> Tensor:
-        eps, norm = log_eps.exp(), torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        r = torch.addcmul(eps, norm, norm, value=1 / x.size(-1)).rsqrt_()
-        y = x * r
-        ctx.save_for_backward(y, r, eps)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        y, r, eps = ctx.saved_tensors
-        x_grad, d = grad * r, (grad * y).sum(dim=-1, keepdim=True).mul_(r)
-        return x_grad.addcmul_(y, d, value=-1 / y.size(-1)), d.mul_(r).sum().mul_(eps).mul_(-0.5)
-
-
-@functools.cache
-def _one(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.ones((), dtype=dtype, device=device)
-
-
 class Dropout(nn.Dropout):
-    """On the CPU, where torch draws masks slowly, the mask is a hash of one seed and is never stored."""
+    """In our kernels the mask is a hash of one seed and is never stored."""
 
     def draw(self, row_ids: Tensor | None = None) -> Mask:
         if not self.training or self.p == 0:
@@ -95,9 +45,12 @@ class Dropout(nn.Dropout):
         return Mask(float(self.p), int(torch.randint(2**62, ())), row_ids)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p > 0 and suits_kernels(x)):
-            return super().forward(x)
-        return AddDropout.apply(x.contiguous(), None, None, self.draw())
+        if self.training and self.p > 0:
+            if suits_kernels(x):
+                return AddDropout.apply(x.contiguous(), None, None, self.draw())
+            if suits_gpu_kernels(x, x.size(-1)):
+                return GpuDropout.apply(x, self.draw())
+        return super().forward(x)
 
 
 class ActivationBalancer(nn.Module):
@@ -124,6 +77,11 @@ class ActivationBalancer(nn.Module):
     def draw(self) -> bool:
         """Whether to act on this call. The draw is made on the host, so a GPU is never waited for."""
         return self.training and torch.rand(()).item() < self.PROBABILITY
+
+    def draw_limits(self) -> Limits | None:
+        """For the CUDA kernels, if it acts on this call."""
+        limits = self.min_positive, self.max_positive, self.MIN_ABS, self.max_abs
+        return Limits(*limits, self.FACTOR) if self.draw() else None
 
     def factors(self, positive: Tensor, magnitude: Tensor) -> Tensor:
         """From p and m, a + b stacked on a - b."""
@@ -160,7 +118,3 @@ class _BalanceGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return torch.addcmul(grad, grad.abs(), torch.where(*ctx.saved_tensors), value=-1.0), None, None, None
-
-
-def _is_lean(x: Tensor) -> bool:
-    return can_fuse_on_gpu(x) and not is_compiling()  # the compiler does better with the plain form

@@ -5,6 +5,8 @@
 
 import copy
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +15,14 @@ from torch.compiler import is_compiling
 
 from icefall_stable.common.transfer import to_device
 from icefall_stable.features.frames import Frames, encoder_frames
-from icefall_stable.model.conformer.attention import GPU_ALIGNMENT, RelPositionMultiheadAttention, relative_positions
+from icefall_stable.model.conformer.attention import RelPositionMultiheadAttention, relative_positions
 from icefall_stable.model.conformer.config import ConformerSettings
 from icefall_stable.model.conformer.layers import ActivationBalancer, BasicNorm, DoubleSwish, Dropout
 from icefall_stable.model.conformer.subsampling import Conv2dSubsampling
 from icefall_stable.model.encoder import Encoder, padding_mask
 from icefall_stable.model.scaled import ScaledDepthwiseConv, ScaledLinear, ScaledPointwiseConv
 
+_GPU_ALIGNMENT = 8  # tensor cores need rows of whole 16 bytes
 _MIN_LAYER_WEIGHT = 0.1  # of a layer at the start of warm-up, or when it is dropped
 
 
@@ -85,11 +88,17 @@ class LayerStack(nn.Module):
         self.layer_dropout = config.layer_dropout
 
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor, warmup: float) -> Tensor:
+        def run(layer: nn.Module, x: Tensor, alpha: float) -> Tensor:
+            output = layer(x, positions, padding)
+            return output if alpha == 1.0 else torch.lerp(x, output, alpha)
+
+        return self.through(x, warmup, run)
+
+    def through(self, x: Tensor, warmup: float, run: Callable[[nn.Module, Tensor, float], Tensor]) -> Tensor:
+        """`run(layer, x, alpha)` is alpha * layer(x) + (1 - alpha) * x."""
         tapped = []
         for index, layer in enumerate(self.layers):
-            alpha = self.draw_layer_weight(warmup)
-            output = layer(x, positions, padding)
-            x = output if alpha == 1.0 else torch.lerp(x, output, alpha)
+            x = run(layer, x, self.draw_layer_weight(warmup))
             if self.training and index in self.aux_layers:
                 tapped.append(x)
         if not tapped:
@@ -154,13 +163,18 @@ class PlainConformer(Encoder):
         return self._encode(features, lengths, frames, self.progress.warmup), frames
 
     def _encode(self, features: Tensor, lengths: Tensor, frames: Tensor, warmup: float) -> Tensor:
-        x = self.dropout(self.encoder_embed(features, lengths))
-        size = x.size(1)
+        return self.encode_embedded(self.encoder_embed(features, lengths), frames, partial(self.encoder, warmup=warmup))
+
+    def encode_embedded(
+        self, x: Tensor, frames: Tensor, run_layers: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """From the front end's output. `run_layers` takes that, the positions and the padding."""
+        x, size = self.dropout(x), x.size(1)
         if x.is_cuda and not torch.jit.is_tracing():
-            x = F.pad(x, (0, 0, 0, -size % GPU_ALIGNMENT))
+            x = F.pad(x, (0, 0, 0, -size % _GPU_ALIGNMENT))
         positions = self.dropout(relative_positions(x.size(1), self.output_dim, x.device).to(x.dtype))
         padding = padding_mask(frames, x.size(1)).unsqueeze(2)
-        return self.encoder(x, positions, padding, warmup)[:, :size].masked_fill(padding[:, :size], 0.0)
+        return run_layers(x, positions, padding)[:, :size].masked_fill(padding[:, :size], 0.0)
 
     def _check(self, features: Tensor, lengths: Tensor) -> None:
         if features.ndim != 3 or features.size(2) != self.config.feature_dim or lengths.shape != features.shape[:1]:

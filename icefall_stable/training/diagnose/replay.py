@@ -12,6 +12,7 @@ from icefall_stable.data.loading.batch import Batch
 from icefall_stable.model.scaled import Scaled, ScaledEmbedding
 from icefall_stable.model.scales import log_scales
 from icefall_stable.model.speed import tune_gpu
+from icefall_stable.optim.lists import tensor_norms
 from icefall_stable.training.config import screen_for
 from icefall_stable.training.device import check_device_can_run, choose_device
 from icefall_stable.training.diagnose.dumps import Dump, read_dump
@@ -22,7 +23,7 @@ from icefall_stable.training.guard.triage import RankReport, Triage, describe_er
 from icefall_stable.training.guard.weights import ScaleWatch
 from icefall_stable.training.step.objective import Examples, Objective
 from icefall_stable.training.step.optimizer import LossScale
-from icefall_stable.training.step.passes import Accumulation, Pass, Passes, seed_everything, tensor_norms
+from icefall_stable.training.step.passes import Accumulation, Pass, Passes, seed_everything
 
 _UTTERANCES_DRAWN = 4
 _CHECK_AUDIO = "Listen to the recording, run `icefall-stable check-data`, and compute its features again."

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from icefall_stable.common.transfer import fetch_later
+from icefall_stable.optim.lists import tensor_norms
 from icefall_stable.training.guard.incidents import Incident
-from icefall_stable.training.step.passes import tensor_norms
 
 # Eve holds a tensor's RMS near 0.1, and cannot push it past lr / weight_decay, which is 3 by default.
 MAX_WEIGHT_RMS = 30.0

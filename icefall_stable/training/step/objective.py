@@ -17,7 +17,6 @@ from icefall_stable.features.config import AugmentConfig
 from icefall_stable.features.front_end import FrontEnd
 from icefall_stable.features.spec_augment import mask_batch
 from icefall_stable.model.encoder import Progress, padding_mask
-from icefall_stable.model.scaled_groups import ScaledGroups
 from icefall_stable.model.topology import CTC, RNNT_TYPES
 from icefall_stable.model.transducer import Outputs, Transducer
 from icefall_stable.options import Options, Scope, option
@@ -137,7 +136,6 @@ class Objective:
         self.config = config
         self.precision = precision
         self.device = next(model.parameters()).device
-        self._scaled_groups = ScaledGroups(model)
 
     def __call__(self, examples: Examples, step: int | None, encoder_out: Tensor | None = None) -> UtteranceLosses:
         """The losses with the warm-up of `step`. Validation passes None, and may have the `encoder_out` already."""
@@ -171,7 +169,7 @@ class Objective:
         rounded = None if ctc_alone else to_device(with_rounded_tokens(tokens) if on_gpu else tokens, self.device)
         model.encoder.set_progress(Progress(step, config.warmup(step)))
         dtype = AUTOCAST_TYPES.get(self.precision)
-        with torch.autocast(self.device.type, dtype, enabled=dtype is not None), self._scaled_groups.in_use(dtype):
+        with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
             if encoder_out is None:
                 encoder_out = self._encode(batch)
             outputs = model.outputs(encoder_out, rounded, with_ctc=ctc_alone or config.ctc_loss_scale > 0)

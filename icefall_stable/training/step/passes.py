@@ -3,7 +3,7 @@
 import logging
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from icefall_stable.model.speed import is_compiler_failure, uncompile_layers
+from icefall_stable.optim.lists import tensor_norms
 from icefall_stable.training.step.exchange import GradientExchange
 from icefall_stable.training.step.metrics import Totals
 from icefall_stable.training.step.objective import Examples, Objective
@@ -71,12 +72,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     )
-
-
-def tensor_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """The L2 norm of each tensor, from one batched call."""
-    with torch.no_grad():
-        return torch.stack(torch._foreach_norm(list(tensors)))
 
 
 class Passes:
