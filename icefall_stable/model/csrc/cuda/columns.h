@@ -58,6 +58,7 @@ KERNEL columns_kernel(const Pass p) {
   if (thread < row_step * packs)
     for (int64_t row = thread / packs; row < p.rows; row += row_step) p.visit(row, column, sums);
   if constexpr (kSums > 0) {
+    if (!p.sums) return;
     __shared__ float shared[kSums][kMaxThreads * kPack];
     _Pragma("unroll") for (int k = 0; k < kSums; ++k) FOR_PACK(i) shared[k][threadIdx.x * kPack + i] = sums[k][i];
     __syncthreads();
@@ -71,15 +72,21 @@ KERNEL columns_kernel(const Pass p) {
   }
 }
 
+// Adds to what `sums` holds. That may be null, if nobody wants the sums.
 template <class Pass>
-int launch_columns(const Pass& p) {
+int accumulate_columns(const Pass& p) {
   // Each block ends with an atomic addition for each of its columns, so a pass with sums has fewer.
   constexpr int64_t kMostBlocks = Pass::kSums ? 1024 : 8192, kLeastRows = Pass::kSums ? 8 : 2;
   if (p.width <= 0 || p.width % kPack) return kWrongArguments;
-  if constexpr (Pass::kSums > 0)
-    if (const int status = clear(p.sums, Pass::kSums * p.width)) return status;
   const int64_t packs = p.width / kPack, wanted = pieces(pieces(p.rows, kLeastRows) * packs, kMaxThreads);
   return launch(columns_kernel<Pass>, larger(smaller(wanted, kMostBlocks), pieces(packs, kMaxThreads)), kMaxThreads, p);
+}
+
+template <class Pass>
+int launch_columns(const Pass& p) {
+  if constexpr (Pass::kSums > 0)
+    if (const int status = clear(p.sums, Pass::kSums * p.width)) return status;
+  return accumulate_columns(p);
 }
 
 }  // namespace icefall
