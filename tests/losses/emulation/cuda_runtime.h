@@ -142,10 +142,28 @@ inline bool barrier(const char* file, int line, bool value) {
 #define __syncthreads_or(value) emulation::barrier(__FILE__, __LINE__, value)
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int lanes) {
-  emulation::threads[threadIdx.x].partner = (threadIdx.x % emulation::kWarp) ^ lanes;
+T __shfl_sync(unsigned, T value, unsigned lane) {
+  emulation::threads[threadIdx.x].partner = lane % emulation::kWarp;
   return T(emulation::wait(emulation::kAtShuffle, 0, value));
 }
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lanes) {
+  return __shfl_sync(mask, value, threadIdx.x ^ lanes);
+}
+
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned lanes) {
+  return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x % emulation::kWarp < lanes ? 0 : lanes));
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  unsigned votes = unsigned(vote) << threadIdx.x % emulation::kWarp;
+  for (unsigned lanes = 1; lanes < emulation::kWarp; lanes *= 2) votes |= __shfl_xor_sync(mask, votes, lanes);
+  return votes;
+}
+
+inline void __syncwarp() { __shfl_sync(~0u, 0, 0); }
 
 template <class T>
 void atomicAdd(T* address, T value) {
