@@ -16,6 +16,7 @@ from icefall_stable.checkpoint.typed import Checkpoint
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.errors import UserError
 from icefall_stable.model.published import RECOMMENDED, Published, WhisperText, is_published, needs_lattice
+from icefall_stable.model.topology import CTC
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.options import convert, flag_name
 from icefall_stable.text.normalization import check_language, uncased
@@ -24,6 +25,8 @@ from icefall_stable.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _IN_HUB_CACHE = re.compile(r"/models--[^/]+--(?P<name>[^/]+)/snapshots/[0-9a-f]{40}/")
+
+UNTRAINED_TRANSDUCER = "untrained_transducer"  # in the record of an export, which has no flags or step
 
 _Resolved = tuple[CheckpointChoice, Published | None, PublishedStart | None]
 
@@ -194,9 +197,11 @@ def _open_checkpoint(
             f"{model.config.vocab_size}. Give the one that it was trained with as --bpe-model."
         )
     ctc_first_steps = checkpoint.flags.get("ctc_loss_scale") and checkpoint.flags.get("ctc_first_steps")
-    if model.topology.has_joiner and 0 < checkpoint.step <= (ctc_first_steps or 0):
-        notice = "%s is from the first %d steps, which train only the CTC head. Its transducer gives nonsense; %s."
-        logger.warning(notice, sources[-1], ctc_first_steps, "train on, or use --decoding-method ctc_greedy_search")
+    is_early = 0 < checkpoint.step <= (ctc_first_steps or 0) or UNTRAINED_TRANSDUCER in (checkpoint.export or ())
+    if is_early and model.topology.has_joiner:
+        notice = "%s is from the --ctc-first-steps, which leave its transducer untrained, so its CTC head is used."
+        logger.warning(notice, sources[-1])
+        model.topology = CTC
     heard = TrainingData.in_checkpoint(checkpoint)
     trained = TrainedModel(
         model.to(device), tokenizer, checkpoint.language, label, sources, used_running_average, heard

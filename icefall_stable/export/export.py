@@ -15,7 +15,7 @@ import sentencepiece
 from icefall_stable import __version__
 from icefall_stable.checkpoint.averaging import EXPORTED_NAME, CheckpointChoice
 from icefall_stable.checkpoint.onnx_encoder import RECORD_NAME
-from icefall_stable.checkpoint.trained import TrainedModel, open_model
+from icefall_stable.checkpoint.trained import UNTRAINED_TRANSDUCER, TrainedModel, open_model
 from icefall_stable.checkpoint.tuned import LODR_NAME, WEIGHTS_NAME, copy_tuned, own_tuned, weights_digest
 from icefall_stable.checkpoint.typed import Checkpoint, Weights
 from icefall_stable.common.files import write_json, write_text
@@ -146,7 +146,8 @@ def _refuse_unusable(trained: TrainedModel) -> None:
 def _write_pretrained(trained: TrainedModel, record: dict[str, Any], folder: Path) -> str:
     """Returns the flags with which icefall loads it."""
     checkpoint = Checkpoint.of_model(trained.model, trained.tokenizer.to_bytes(), trained.language)
-    checkpoint.export = record
+    is_ctc_so_far = not trained.model.topology.has_joiner and trained.model.config.own_topology is None
+    checkpoint.export = record | ({UNTRAINED_TRANSDUCER: True} if is_ctc_so_far else {})
     if trained.training_data:
         trained.training_data.for_export().save(checkpoint)
     family = family_of(trained.model.config)

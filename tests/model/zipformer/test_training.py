@@ -13,6 +13,7 @@ import torch
 from icefall_stable import load_model
 from icefall_stable.checkpoint.contents import read_checkpoint, write_checkpoint
 from icefall_stable.checkpoint.health import check_health
+from icefall_stable.checkpoint.trained import open_model
 from icefall_stable.checkpoint.typed import Checkpoint
 from icefall_stable.cli.main import main
 from icefall_stable.decoding.recognizer import Recognizer
@@ -56,12 +57,16 @@ def test_the_transducer_waits_for_ctc_and_its_entry_is_no_incident(tones, tmp_pa
     assert (third["simple_am_proj.weight"] - second[ctc]).norm() < 0.05 * second[ctc].norm()
 
 
-def test_a_transducer_that_is_still_untrained_is_named_and_never_the_best(tones, tmp_path, unbroken, capsys):
+def test_a_transducer_that_is_still_untrained_gives_way_to_the_ctc_head(tones, tmp_path, unbroken, capsys):
     assert main(["train", *folders(tones, tmp_path), *RUN.split(), "--ctc-first-steps", "99", "--num-epochs", "1"]) == 0
     assert "still untrained" in capsys.readouterr().err and not list(tmp_path.glob("best-*"))
-    for exp_dir, warns in ((tmp_path, True), (unbroken, False)):
-        assert main(["export", "--exp-dir", str(exp_dir), "--onnx", "false", "--out-dir", str(tmp_path / "out")]) == 0
-        assert ("Its transducer gives nonsense" in capsys.readouterr().err) is warns
+    for exp_dir, is_untrained in ((tmp_path, True), (unbroken, False)):
+        assert main(["decode", *folders(tones, exp_dir), "--device", "cpu"]) == 0
+        assert ("with ctc_greedy_search" in capsys.readouterr().err) is is_untrained
+        flags = ["--out-dir", str(out := tmp_path / f"out-{is_untrained}"), "--onnx", str(is_untrained), "--int8", "0"]
+        assert main(["export", "--exp-dir", str(exp_dir), *flags]) == 0
+        assert open_model(out).model.topology.has_joiner is not is_untrained
+    assert [path.name for path in tmp_path.glob("out-True/*.onnx") if "joiner" in path.name] == []
 
 
 @pytest.mark.parametrize(
