@@ -17,7 +17,8 @@ from icefall_stable.cli.main import Parser, report_errors
 from icefall_stable.common.console import format_table, track
 from icefall_stable.common.files import write_json
 
-HEADER = ["Model", "Layers", "Step (s)", "Product GFLOP/s", "Times the floor", "Audio s per s", "Peak memory (GB)"]
+HEADER = ["Model", "Layers", "Step (s)", "With a new shape (s)", "Product GFLOP/s", "Times the floor"]
+HEADER += ["Audio s per s", "Peak memory (GB)"]
 
 
 def step_table(timings: Sequence[Timing]) -> str:
@@ -26,8 +27,9 @@ def step_table(timings: Sequence[Timing]) -> str:
             timing.model_size,
             timing.layers,
             f"{timing.step_seconds:.3f}",
+            f"{timing.first_seconds:.3f}".replace("nan", ""),
             f"{timing.product_gflops:.0f}",
-            f"{timing.times_floor:.2f}",
+            f"{timing.times_floor:.2f}".replace("nan", ""),
             f"{timing.audio_per_second:.0f}",
             f"{timing.peak_bytes / 1e9:.2f}",
         )

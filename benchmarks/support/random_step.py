@@ -24,6 +24,7 @@ _LARGE_CORPUS = Corpus("large", 3.6e6, 3.6e6)
 _FIRST_STEP = 10_000  # after the warm-up, when every loss counts
 # This stands in for a trained model: the full rate, with no warm-up, would make a new model diverge.
 _LOW_RATE = 1e-5
+VARIED_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class BatchShape:
     utterances: int
     seconds: float  # of each utterance, as are the tokens
     tokens: int
-    varies: bool = False  # each step then has other lengths, with the same seconds and tokens on average
+    varies: bool = (
+        False  # steps then take turns on `VARIED_BATCHES` shapes, with the same seconds and tokens on average
+    )
 
 
 class RandomStep:
@@ -52,11 +55,13 @@ class RandomStep:
         self.model.encoder.train_top_layers(layers)
         self.training = TrainingStep(self.model.to(device).train(), config)
         self.examples = _random_examples(self.model, shape)
-        self._shape, self._draws = shape, random.Random(0)
+        self._draws = random.Random(0)
+        batches = [self._with_real_lengths() for _ in range(VARIED_BATCHES)] if shape.varies else [self.examples]
+        self._batches = itertools.cycle(batches)
         self._numbers = itertools.count(_FIRST_STEP)
 
     def __call__(self) -> None:
-        examples = self._with_real_lengths() if self._shape.varies else self.examples
+        examples = next(self._batches)
         result = self.training.run(examples, next(self._numbers), epoch=1)
         if result.totals.utterances != len(examples) or result.incidents:
             causes = [incident.describe() for incident in result.incidents]

@@ -1,5 +1,7 @@
 """Timing the real training step, guard included, against the time that its matrix products alone would need."""
 
+import gc
+import math
 import multiprocessing
 import resource
 import statistics
@@ -13,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.support.random_step import BatchShape, RandomStep
+from benchmarks.support.random_step import VARIED_BATCHES, BatchShape, RandomStep
 from icefall_stable.errors import UserError
 from icefall_stable.model.conformer.layers import Dropout
 from icefall_stable.model.fast_paths import plain_layers
@@ -33,7 +35,8 @@ class Workload:
     utterances: int
     frames: int
     tokens: int
-    gflop: float  # three times the forward pass of icefall's model, so that arithmetic which we save counts for us
+    # Three times the forward pass of icefall's Conformer, so that arithmetic which we save counts for us.
+    gflop: float = math.nan
     preset: str | None = None  # where it is not the workload's name
 
 
@@ -41,9 +44,12 @@ WORKLOADS = {
     "tiny": Workload(100, 2, 100, 5, 0.484),
     "small": Workload(100, 10, 300, 10, 15.5),
     "stateless5-M": Workload(500, 4, 1280, 68, 283.0),
-    "stateless5-M-large-batch": Workload(500, 21, 1400, 74, 1650.0, preset="stateless5-M"),
+    "stateless5-M-300s": Workload(500, 21, 1400, 74, 1650.0, preset="stateless5-M"),
+    "stateless5-M-1000s": Workload(500, 71, 1400, 74, 5560.0, preset="stateless5-M"),
+    "zipformer-M-1000s": Workload(500, 71, 1400, 74, preset="zipformer-M"),
+    "pretrained-300s": Workload(8193, 21, 1400, 74),
 }
-_USUAL_WORKLOADS = {"cpu": ["small", "stateless5-M"], "cuda": ["stateless5-M", "stateless5-M-large-batch"]}
+_USUAL_WORKLOADS = {"cpu": ["small", "stateless5-M"], "cuda": ["stateless5-M-1000s", "zipformer-M-1000s"]}
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,12 @@ class BenchmarkConfig(Options):
     """Benchmark."""
 
     model_size: str | None = option(None, "time only this model", choices=tuple(WORKLOADS))
+    pretrained: str | None = option(None, "also time this published model; it gets Parakeet v3's 8,193 tokens")
     device: str = option("cpu", "where to run", choices=("cpu", "cuda"))
     precision: str = option("fp32", "type of the model's arithmetic", choices=("fp32", *AUTOCAST_TYPES))
     plain: bool = option(True, "also time the plain layers")
     compile: bool = option(False, "also time the plain layers under torch.compile")
-    real_lengths: bool | None = option(None, "draw new lengths for each step, as a corpus has (default: on a GPU)")
+    real_lengths: bool | None = option(None, "vary the batches' shapes, as a corpus does (default: on a GPU)")
     guard_cost: bool = option(False, "instead, alternate steps with and without the guard")
     threads: int | None = option(None, "CPU threads (default: torch's choice)", minimum=1)
     seconds: float = option(8.0, "how long to time each version, in at least three steps", minimum=0)
@@ -64,15 +71,18 @@ class BenchmarkConfig(Options):
         super().__post_init__()
         if self.device == "cuda" and not torch.cuda.is_available():
             raise UserError("--device cuda: torch finds no GPU. Use --device cpu.")
+        if self.model_size == "pretrained-300s" and not self.pretrained:
+            raise UserError("--model-size pretrained-300s needs a model. Give one with --pretrained.")
 
     @property
     def varies(self) -> bool:
-        """One shape would hide cuDNN's planning for each new one."""
+        """One shape would hide cuDNN's and cuBLAS's planning for each new one."""
         return self.device == "cuda" if self.real_lengths is None else self.real_lengths
 
     @property
     def sizes(self) -> list[str]:
-        return [self.model_size] if self.model_size else _USUAL_WORKLOADS[self.device]
+        usual = _USUAL_WORKLOADS[self.device] + ["pretrained-300s"] * bool(self.pretrained)
+        return [self.model_size] if self.model_size else usual
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,7 @@ class Timing:
     model_size: str
     layers: str  # default, plain or compiled
     step_seconds: float  # the median, as is the next; with real lengths, the mean
+    first_seconds: float  # with real lengths, the mean for a shape that has not been seen; else NaN
     product_gflops: float
     peak_bytes: int  # of the process, or of tensors on a GPU
 
@@ -94,9 +105,12 @@ class Timing:
 
 
 def run_benchmark(config: BenchmarkConfig) -> Iterator[Timing]:
-    """Each version runs in a process of its own, so that its peak memory is its own."""
+    """On the CPU, each version runs in a process of its own, so that its peak memory is its own."""
     for size in config.sizes:
         for layers in ["default", *["plain"] * config.plain, *["compiled"] * config.compile]:
+            if config.device == "cuda":
+                yield time_step(config, size, layers)
+                continue
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 yield process.submit(time_step, config, size, layers).result()
 
@@ -113,19 +127,22 @@ def time_step(config: BenchmarkConfig, size: str, layers: str) -> Timing:
         torch.set_num_threads(config.threads)
     device = torch.device(config.device)
     with tune_process(), nullcontext() if layers == "default" else _only_torch():
-        step = make_step(size, device, config.precision, compiled=layers == "compiled", varies=config.varies)
-        for _ in range(_WARM_UP_STEPS):
-            step()
+        if device.type == "cuda":
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats(device)
+        step = make_step(size, device, config.precision, layers == "compiled", True, config.varies, config.pretrained)
+        warming = [_timed(step, device) for _ in range(VARIED_BATCHES if config.varies else _WARM_UP_STEPS)]
         steps: list[float] = []
         products: list[float] = []
         end = time.perf_counter() + config.seconds
-        while len(steps) < _MIN_STEPS or time.perf_counter() < end:
+        while len(steps) < _MIN_STEPS or time.perf_counter() < end or (config.varies and len(steps) % VARIED_BATCHES):
             steps.append(_timed(step, device))
             if sum(products) < sum(steps) / 5:  # between the steps, so that both meet the same load on the machine
                 products.append(_time_product(device, AUTOCAST_TYPES.get(config.precision, torch.float32)))
     gflops = 2 * _PRODUCT_SIZE**3 / 1e9 / statistics.median(products)
-    typical = statistics.mean if config.varies else statistics.median  # a median would leave out the planning
-    return Timing(size, layers, typical(steps), gflops, _peak_bytes(device))
+    typical = statistics.mean(steps) if config.varies else statistics.median(steps)
+    first = statistics.mean(warming[_WARM_UP_STEPS:]) if config.varies else math.nan
+    return Timing(size, layers, typical, first, gflops, _peak_bytes(device))
 
 
 def guard_costs(config: BenchmarkConfig, size: str) -> list[float]:
@@ -152,11 +169,13 @@ def make_step(
     compiled: bool = False,
     guard: bool = True,
     varies: bool = False,
+    pretrained: str | None = None,
 ) -> Callable[[], None]:
     """A function that trains one step on one random batch, after the warm-up, when every loss counts."""
     load = WORKLOADS[size]
     shape = BatchShape(load.vocab_size, load.utterances, load.frames / _FRAMES_PER_SECOND, load.tokens, varies)
-    step = RandomStep({"model_size": load.preset or size, "precision": precision, "guard": guard}, shape, device)
+    model = {"pretrained": pretrained} if size.startswith("pretrained") else {"model_size": load.preset or size}
+    step = RandomStep({**model, "precision": precision, "guard": guard}, shape, device)
     if compiled:
         compile_layers(step.model)
     return step

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import torch
 
+from icefall_stable.model.fast_paths import can_run_on_gpu
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.native.library import load_library
 
@@ -48,14 +49,17 @@ def tune_gpu() -> ExitStack:
         backend.matmul.allow_tf32 = True
         undo.callback(backend.enable_cudnn_sdp, backend.cudnn_sdp_enabled())
         backend.enable_cudnn_sdp(False)
+        # A rank has one GPU, so a thread for its backward passes would only cost the host up to a tenth of a step.
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
     return undo
 
 
 def compile_layers(model: Transducer) -> None:
     """Compile the encoder's layers in place, once for all batch shapes. State-dict keys do not change."""
     layers = model.encoder.repeated_layers()
-    if next(model.parameters()).is_cpu and load_library("model"):
-        logger.info("--compile has no effect in float32 on the CPU, where the native kernels are faster.")
+    first = next(model.parameters())
+    if can_run_on_gpu(first) or (first.is_cpu and load_library("model")):
+        logger.info("--compile has no effect on layers that run in our own kernels, which are faster.")
     for layer in layers:
         layer.compile(dynamic=True)
 

@@ -45,7 +45,7 @@ class FlatTensors:
         self.squares = self._gather([None] * len(params))
         self.delta = torch.zeros_like(self.squares)
         self.deltas = self.layout.unpack(self.delta)
-        self.starts = [*(view.storage_offset() for view in self.deltas), self.delta.numel()]
+        self.starts = [*(int(view.storage_offset()) for view in self.deltas), self.delta.numel()]
         self.scalars = [param for param in self.params if param.numel() == 1]
 
     def __len__(self) -> int:

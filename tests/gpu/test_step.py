@@ -20,6 +20,7 @@ from icefall_stable.training.state.copies import on_cpu
 from icefall_stable.training.step import exchange
 from icefall_stable.training.step.objective import Examples, LossConfig, Objective
 from icefall_stable.training.step.passes import Passes
+from tests import simulated_gpu
 from tests.support.models import make_batch, make_model
 from tests.support.two_ranks_exchange import examples_of
 
@@ -180,9 +181,10 @@ def test_eighteen_layers_take_at_most_1900_launches(monkeypatch):
 
 
 def test_fused_layers_still_let_the_exchange_start_early(monkeypatch):
-    """With torch's stand-in for a process group, which sends nothing. test_pieces.py has real ranks on the CPU."""
+    """In a group of one, by NCCL or else torch's stand-in for it. test_pieces.py has several ranks, on the CPU."""
     fake_pg = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
-    monkeypatch.setattr(Ranks, "wait", lambda *_: None)  # the stand-in's work never says that it is complete
+    if simulated_gpu.active:
+        monkeypatch.setattr(Ranks, "wait", lambda *_: None)  # the stand-in's work never says that it is complete
     monkeypatch.setattr(exchange, "_LEAST_ELEMENTS", 100)
     monkeypatch.setattr(exchange, "_BUCKET_MEGABYTES", 0.004)
     monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1000)
@@ -191,7 +193,8 @@ def test_fused_layers_still_let_the_exchange_start_early(monkeypatch):
     passes.run(examples_of(0), None, seed=0)
     wanted = [gradient.cpu() / 2 for gradient in passes.gradients()]
     passes.clear_gradients()
-    dist.init_process_group("fake", store=fake_pg.FakeStore(), rank=0, world_size=1)
+    backend, store = ("fake", fake_pg.FakeStore()) if simulated_gpu.active else ("nccl", dist.HashStore())
+    dist.init_process_group(backend, store=store, rank=0, world_size=1)
     try:
         passes.exchange = averager = exchange.GradientExchange(
             passes.parameters, Ranks(0, 2, own_group=dist.group.WORLD)
@@ -200,7 +203,8 @@ def test_fused_layers_still_let_the_exchange_start_early(monkeypatch):
             lambda *_: sent_early.append(len(averager._works))
         )
         averager.begin()
-        passes.run(examples_of(0), None, seed=0)
+        with tune_gpu():
+            passes.run(examples_of(0), None, seed=0)
         assert not averager.send_rest()
         averager.finish(any_outdated=False)
     finally:

@@ -23,7 +23,7 @@ def counted_gflop(action, _device=None):
     return sum(counts.values()) / 1e9
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name, load in WORKLOADS.items() if load.gflop > 0])
 def test_a_workload_has_the_arithmetic_that_torch_counts_in_three_forward_passes(name):
     """Of the plain layers and of the products in icefall's two losses, on tensors that have only shapes."""
     load = WORKLOADS[name]

@@ -161,6 +161,15 @@ def test_a_model_with_only_a_ctc_head_is_judged_by_that_loss():
     assert last.action is Action.ROLL_BACK and "a CTC loss of 4 per frame" in last.reason
 
 
+def test_a_joiner_that_diverges_alone_is_rolled_back_but_one_that_only_begins_to_run_is_not():
+    guard = Guard(GuardConfig(patience=2))
+    pruned = [0] * 6 + [40] * 6 + [2] * 20 + [30] * 2
+    reports = [RankReport(totals=Totals({"loss": 9, "simple_loss": 3, "pruned_loss": loss}, 10, 1)) for loss in pruned]
+    *earlier, last = (guard.decide([report]) for report in reports)
+    assert {decision.action for decision in earlier} == {Action.APPLY}
+    assert last.action is Action.ROLL_BACK and "a pruned loss of 3 per frame where 0.2 was usual" in last.reason
+
+
 def test_a_save_between_a_divergence_and_its_rollback_holds_healthy_weights(tones, tmp_path):
     def spoil(trainer, _):
         if trainer.position.step + 1 == 12:

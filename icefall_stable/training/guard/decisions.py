@@ -15,7 +15,7 @@ from icefall_stable.training.step.metrics import Totals
 _HISTORY = 100
 _STEPS_FOR_A_BASELINE = 5
 _GROWTH_WITH_PRUNED_LOSS = 4.0
-# The simple loss counts as diverged at this multiple of its best level, and at least this far above it, per frame.
+# A watched loss counts as diverged at this multiple of its best level, and at least this far above it, per frame.
 _DIVERGED_LOSS_FACTOR = 3.0
 _DIVERGED_LOSS_MARGIN = 0.3
 
@@ -63,6 +63,9 @@ class Guard:
         self.losses: deque[float] = deque(maxlen=_HISTORY)
         self.skips: deque[str] = deque(maxlen=_HISTORY)  # the cause of each skipped step, "" for the others
         self.best_loss = math.inf
+        # The joiner can diverge while the simple loss, which does not pass through it, stays as it was.
+        self.pruned_losses: deque[float] = deque(maxlen=_HISTORY)
+        self.best_pruned_loss = math.inf
         self.unhealthy_steps = 0
         self.skips_in_a_row = 0
         self.rollbacks = 0
@@ -133,24 +136,26 @@ class Guard:
         """Call when data or losses have changed, so that the usual levels no longer apply."""
         self.norms.clear()
         self.losses.clear()
-        self.best_loss = math.inf
+        self.pruned_losses.clear()
+        self.best_loss = self.best_pruned_loss = math.inf
 
     def _symptom(self, reports: Sequence[RankReport], totals: Totals) -> str | None:
         for report in reports:
             if report.suspects_model:
                 return f"{report.incidents[-1].kind} ({report.incidents[-1].detail})"
-        name, loss = _watched_loss(totals)
-        if loss > max(_DIVERGED_LOSS_FACTOR * self.best_loss, self.best_loss + _DIVERGED_LOSS_MARGIN):
-            return f"a {name} loss of {loss:.3g} per frame where {self.best_loss:.3g} was usual"
+        pruned = totals.per_frame().get("pruned_loss", -math.inf)
+        for name, loss, best in ((*_watched_loss(totals), self.best_loss), ("pruned", pruned, self.best_pruned_loss)):
+            if loss > max(_DIVERGED_LOSS_FACTOR * best, best + _DIVERGED_LOSS_MARGIN):
+                return f"a {name} loss of {loss:.3g} per frame where {best:.3g} was usual"
         return None
 
     def _learn(self, reports: Sequence[RankReport], totals: Totals) -> None:
         self.unhealthy_steps = 0
         if norm := max(report.gradient_norm for report in reports):
             self.norms.append(norm)
-        self.losses.append(_watched_loss(totals)[1])
-        if len(self.losses) >= _STEPS_FOR_A_BASELINE:
-            self.best_loss = min(self.best_loss, median(self.losses))
+        self.best_loss = _best_after(self.best_loss, self.losses, _watched_loss(totals)[1])
+        if pruned := totals.per_frame().get("pruned_loss"):  # it is 0 while only a CTC head trains
+            self.best_pruned_loss = _best_after(self.best_pruned_loss, self.pruned_losses, pruned)
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "config"}
@@ -159,6 +164,11 @@ class Guard:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, deque(value, maxlen=_HISTORY) if isinstance(value, list) else value)
+
+
+def _best_after(best: float, recent: deque[float], loss: float) -> float:
+    recent.append(loss)
+    return min(best, median(recent)) if len(recent) >= _STEPS_FOR_A_BASELINE else best
 
 
 def _watched_loss(totals: Totals) -> tuple[str, float]:

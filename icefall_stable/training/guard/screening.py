@@ -84,7 +84,7 @@ def describe_bad_features(features: Tensor, frames_per_second: float) -> str | N
 
 
 def _plausible(features: Tensor) -> bool:
-    return features.numel() == 0 or bool(features.abs().max() <= MAX_FEATURE)  # false for NaN
+    return features.numel() == 0 or all(abs(end) <= MAX_FEATURE for end in features.aminmax())  # false for NaN
 
 
 def _feature_faults(cut_id: str, padded: Tensor, length: int, frames_per_second: float) -> list[Incident]:
