@@ -338,3 +338,11 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch, name, script):
     for source in (name, "list.mp4", script.encode()):
         with pytest.raises(AudioError, match="cannot be read as audio"):
             read_audio(source)
+
+
+def test_a_tag_that_is_not_utf_8_is_no_obstacle(tmp_path):
+    clean = write_media(tmp_path / "clean.mov", sweep(16000, 1), codec="alac")
+    with av.open(str(clean)) as container:
+        encoder = container.metadata["encoder"].encode()
+    (tmp_path / "latin.mov").write_bytes(clean.read_bytes().replace(encoder, b"\xe9" + encoder[1:]))
+    assert np.array_equal(read_audio(tmp_path / "latin.mov"), read_audio(clean))
