@@ -29,9 +29,10 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, margins: Margins, 
 
 
 def plain_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, margins: Margins, stride: int = 1) -> Tensor:
+    """Here the weight may also have several rows for each channel of `x`."""
     padding = (0, 0)
     if is_sequence := x.dim() == 3:
-        x, weight = F.pad(x, (0, 0, *margins))[:, None], weight[:, :, None]
+        x, weight = (F.pad(x, (0, 0, *margins)) if any(margins) else x)[:, None], weight[:, :, None]
     elif margins[::2] == margins[1::2]:
         padding = margins[0], margins[2]
     else:
@@ -41,7 +42,7 @@ def plain_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, margins: Mar
         image = image.clone(memory_format=torch.contiguous_format)
     elif not is_sequence:
         weight = weight.to(memory_format=torch.channels_last)
-    y = F.conv2d(image, weight, bias, stride, padding, groups=weight.size(0))
+    y = F.conv2d(image, weight, bias, stride, padding, groups=int(x.size(-1)))
     return y[:, :, 0].transpose(1, 2) if is_sequence else y.permute(0, 2, 3, 1)
 
 

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icefall_stable.model.depthwise import depthwise
+
 _INITIAL_STD = 0.1  # Eve holds the RMS of every weight near this; the log-scales carry the magnitudes
 
 
@@ -71,6 +73,8 @@ class ScaledDepthwiseConv(Scaled):
         self.padding = padding
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda:
+            return depthwise(x, self.get_weight(), self.get_bias(), (self.padding, self.padding))
         y = F.conv1d(x.transpose(1, 2), self.get_weight(), self.get_bias(), padding=self.padding, groups=self.channels)
         return y.transpose(1, 2)
 

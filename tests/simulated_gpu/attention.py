@@ -1,4 +1,4 @@
-"""torch's memory-efficient attention, which a CPU build lacks, and the conditions under which a GPU would choose it."""
+"""torch's fused attention kernels, which a CPU build lacks, and the conditions under which a GPU would choose one."""
 
 import math
 
@@ -15,6 +15,8 @@ def install():
     F.scaled_dot_product_attention = _choose_kernel
     gpu_only[aten._scaled_dot_product_efficient_attention] = _forward
     gpu_only[aten._scaled_dot_product_efficient_attention_backward] = _backward
+    gpu_only[aten._flash_attention_forward], gpu_only[aten._flash_attention_backward] = _flash, _flash_backward
+    torch.backends.cuda.is_flash_attention_available = lambda: True
 
 
 def _choose_kernel(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
@@ -66,3 +68,21 @@ def _backward(grad, query, key, value, bias, *rest, scale=None):
     scores_grad = aten._softmax_backward_data(grad @ value.float().mT, weights, 3, torch.float32)
     gradients = scores_grad @ key.float() * scale, scores_grad.mT @ query.float() * scale, weights.mT @ grad
     return *(_like_kernel(x, query.dtype) for x in gradients), scores_grad.to(query.dtype) if wanted[3] else None
+
+
+def _as_one_sequence(starts, *tensors):
+    """Rows (R, H, d) as (1, H, R, d), and the bias that keeps their segments apart."""
+    if starts.dtype != torch.int32 or (starts.diff() < 0).any() or tensors[0].element_size() != 2:
+        raise RuntimeError("flash attention needs half precision, and rising bounds in int32")
+    segments = torch.arange(len(starts) - 1).repeat_interleave(starts.diff())
+    return *(x.transpose(0, 1)[None] for x in tensors), torch.where(segments[:, None] == segments, 0.0, -math.inf)
+
+
+def _flash(query, key, value, starts, *_rest, **_options):
+    output, *others = _forward(*_as_one_sequence(starts, query, key, value), True)
+    return output[0].transpose(0, 1), *others, torch.zeros(0)
+
+
+def _flash_backward(grad, query, key, value, _output, _statistics, starts, *_rest, **_options):
+    gradients = _backward(*_as_one_sequence(starts, grad, query, key, value), [True, True, True, False])
+    return tuple(x[0].transpose(0, 1) for x in gradients[:3])

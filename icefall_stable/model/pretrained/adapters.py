@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icefall_stable.model.fast_paths import can_run_on_gpu
+from icefall_stable.model.pretrained.working_weights import working_dtype, working_weights
 from icefall_stable.model.products import Product, linear
 
 _ALPHA = 32  # an update is scaled by this over the rank, so that one learning rate suits every rank
@@ -33,6 +35,8 @@ class Adapted(nn.Module):
         vars(self)["change"] = change
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and can_run_on_gpu(x, *self.weight.shape[:2]) and self.weight.dtype == torch.float32:
+            return F.linear(x, *working_weights([[self]], working_dtype())[0])
         rows, weight, device = x.reshape(-1, x.size(-1)), self.weight.flatten(1), x.device.type
         if torch.is_autocast_enabled(device):
             weight = self._rounded_weight(torch.get_autocast_dtype(device))

@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import copy_context
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +21,8 @@ from icefall_stable.errors import UserError
 from icefall_stable.features.frames import Frames
 from icefall_stable.model.encoder import padding_mask
 from icefall_stable.model.fast_paths import can_rewrite, can_run_natively
-from icefall_stable.model.pretrained import front_ends
+from icefall_stable.model.pretrained import front_ends, whisper_gpu
+from icefall_stable.model.pretrained.convolutions import make_plan_free, wants_no_plans
 from icefall_stable.model.pretrained.source import import_transformers
 from icefall_stable.model.products import ONE_DNN_HELPS
 
@@ -46,6 +48,8 @@ class Backbone(nn.Module, ABC):
         super().__init__()
         self.config: Any = getattr(model, "config", None)
         self.norm = nn.Identity()
+        if model is not None:
+            make_plan_free(model)
 
     @property
     def num_stages(self) -> int:
@@ -69,10 +73,7 @@ class Backbone(nn.Module, ABC):
             outputs[0] = x = self.embed(_zero_padding(x, lengths, axis=1), lengths)
         arguments = self.layer_arguments(x, padding_mask(self.frames(lengths), x.size(1)))
         for stage in range(max(stages.start, 1), stages.stop):
-            if recompute:
-                x = checkpoint(self._run_layer, stage, x, arguments, use_reentrant=False)
-            else:
-                x = self._run_layer(stage, x, arguments)
+            x = recomputed(self._run_layer, stage, x, arguments) if recompute else self._run_layer(stage, x, arguments)
             if stage in keep:
                 outputs[stage] = x
         return {stage: output for stage, output in outputs.items() if stage in keep}
@@ -91,10 +92,13 @@ class Backbone(nn.Module, ABC):
         return {"attention_mask": padding[:, None, None].to(x.dtype) * _MASKED}
 
     def _run_layer(self, stage: int, x: Tensor, arguments: Mapping[str, Any]) -> Tensor:
-        with fast_products(x):
-            output = self.layers[stage - 1](x, **arguments)
-        x = output[0] if isinstance(output, tuple) else output
+        x = self._call_layer(self.layers[stage - 1], x, arguments)
         return self.norm(x) if stage == len(self.layers) else x
+
+    def _call_layer(self, layer: nn.Module, x: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        with fast_products(x):
+            output = layer(x, **arguments)
+        return output[0] if isinstance(output, tuple) else output
 
 
 class Whisper(Backbone):
@@ -121,7 +125,15 @@ class Whisper(Backbone):
         if torch.jit.is_tracing() or x.size(1) > self.config.max_source_positions:
             window = torch.arange(x.size(1), device=x.device) // self.config.max_source_positions
             hidden = hidden | (window[:, None] != window)
-        return {"attention_mask": hidden.to(x.dtype) * _MASKED}
+        arguments = {"attention_mask": hidden.to(x.dtype) * _MASKED}
+        if whisper_gpu.suits_flash_attention(self.layers[-1], x):
+            arguments["starts"] = whisper_gpu.segment_starts(padding, self.config.max_source_positions)
+        return arguments
+
+    def _call_layer(self, layer: nn.Module, x: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        if whisper_gpu.suits_layer(layer, x):
+            return whisper_gpu.run_layer(layer, x, arguments["attention_mask"], arguments.get("starts"))
+        return super()._call_layer(layer, x, arguments)
 
 
 class Parakeet(Backbone):
@@ -254,6 +266,11 @@ def architecture(name: str, settings: Mapping[str, Any]) -> tuple[type[Backbone]
     return backbone_class, model_class, config
 
 
+def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Activation checkpointing. A GPU's backward pass has a thread of its own, which `plain_layers` would not reach."""
+    return checkpoint(copy_context().run, function, *arguments, use_reentrant=False)
+
+
 def divide_up(frames: Frames, divisor: int) -> Frames:
     return (frames + (divisor - 1)) // divisor
 
@@ -264,7 +281,9 @@ def _convolved(frames: Frames, kernel: int, stride: int) -> Frames:
 
 
 def _zero_padding(x: Tensor, lengths: Tensor, axis: int) -> Tensor:
-    """`x` has three axes, with the batch first and time at `axis`."""
+    """`x` has three axes, with the batch first and time at `axis`. On a GPU it keeps its order in memory."""
+    if axis == 2 and wants_no_plans(x) and x.stride(1) == 1:
+        return _zero_padding(x.transpose(1, 2), lengths, axis=1).transpose(1, 2)
     return x.masked_fill(padding_mask(lengths, x.size(axis)).unsqueeze(3 - axis), 0.0)
 
 

@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
 from icefall_stable.errors import UserError
 from icefall_stable.features.frames import Frames
+from icefall_stable.model.depthwise import depthwise, plain_depthwise
 from icefall_stable.model.encoder import padding_mask
 from icefall_stable.model.fast_paths import can_rewrite
 from icefall_stable.model.pretrained import front_ends
-from icefall_stable.model.pretrained.backbones import Backbone
+from icefall_stable.model.pretrained.backbones import Backbone, recomputed
+from icefall_stable.model.pretrained.convolutions import convolve_features, wants_no_plans
 from icefall_stable.model.pretrained.fastconformer_layers import Block, Layer, Past, Sizes
 from icefall_stable.model.products import Product
 
@@ -81,19 +82,20 @@ class Subsampling(nn.Module):
     def convolve(self, features: Tensor, lengths: Tensor | None = None, past: list[Tensor] | None = None) -> Tensor:
         """(N, T0, bins) to the input of `linear`, (N, T, C F). A stream's `past` is replaced, step by step."""
         x = features[..., None]  # (N, T, F, C)
+        margins, is_masked = (*((0, 0) if past else self.margins), *self.margins), False
         for index, (strided, pointwise) in enumerate(self.steps):
             if lengths is not None:
-                x = x.masked_fill(padding_mask(lengths, x.size(1))[..., None, None], 0.0)
+                x = x if is_masked else x.masked_fill(padding_mask(lengths, x.size(1))[..., None, None], 0.0)
                 lengths = self.shortened(lengths)
-            if past is not None:
+            if past:
                 x = torch.cat([past[index], x], dim=1)
-                past[index], x = x[:, -self.margins[0] :], F.pad(x, (0, 0, *self.margins))
-            elif self.margins[0] != self.margins[1]:
-                x = F.pad(x, (0, 0, *self.margins, *self.margins))
-            padding = self.margins[0] if self.margins[0] == self.margins[1] else 0
-            weight = strided.weight.to(memory_format=torch.channels_last)
-            x = F.conv2d(x.permute(0, 3, 1, 2), weight, strided.bias, _STRIDE, padding, groups=strided.groups)
-            x = pointwise(x.permute(0, 2, 3, 1))
+                past[index] = x[:, -self.margins[0] :]
+            if is_masked := not index and wants_no_plans(x):
+                padding = None if lengths is None else padding_mask(lengths, self.shortened(x.size(1)))
+                x = convolve_features(x[..., 0], strided, margins, padding)
+            else:
+                convolve = depthwise if index else plain_depthwise  # the first makes all its channels of one
+                x = pointwise(convolve(x, strided.weight, strided.bias, margins, _STRIDE))
             x = F.relu(x, inplace=not x.requires_grad)
         return x.transpose(2, 3).flatten(2)
 
@@ -153,7 +155,7 @@ class FastConformer(Backbone):
         for stage in stages:
             if stage:
                 layer = self.layers[stage - 1]
-                x = checkpoint(layer, x, blocks, use_reentrant=False) if recompute else layer(x, blocks)
+                x = recomputed(layer, x, blocks) if recompute else layer(x, blocks)
                 x = self.norm(x) if stage == len(self.layers) else x
             if stage in keep and is_packed:
                 outputs[stage] = F.pad(pad_sequence(list(x.split(counts)), True), (0, 0, 0, width - max(counts)))

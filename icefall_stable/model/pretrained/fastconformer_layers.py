@@ -2,7 +2,7 @@
 
 A batch is one matrix of rows (R, D), so that each linear layer is one product. Only attention and the depthwise
 convolution see utterances. On a CPU the rows hold no padding, and those two run in native kernels, or else on each
-utterance at its own length.
+utterance at its own length. On a GPU, fastconformer_gpu.py runs a whole layer.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,11 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icefall_stable.model import row_kernels
+from icefall_stable.model.depthwise import depthwise
 from icefall_stable.model.encoder import relative_shift
 from icefall_stable.model.fast_paths import can_rewrite, suits_kernels
+from icefall_stable.model.pretrained import fastconformer_gpu
+from icefall_stable.model.pretrained.working_weights import working_dtype
 from icefall_stable.model.products import Product
 
-_MASKED = -1e4  # an attention score; finite in float16
 _FEWEST_POSITIONS = 64
 
 
@@ -102,12 +104,12 @@ class Attention(nn.Module):
         )
         self.relative_k_proj = Product(self.width, self.width, bias=False)
         self.bias_u, self.bias_v = (nn.Parameter(torch.empty(self.heads, self.width // self.heads)) for _ in range(2))
-        self._tables: dict[int, Tensor] = {}
+        self._tables: dict[tuple[int, torch.dtype], Tensor] = {}
         self._tables_of: object = None
 
     def forward(self, x: Tensor, blocks: Sequence[Block], past: Past | None) -> Tensor:
         reach = max(block.frames for block in blocks) + (past.keys.size(1) if past else 0)
-        table, scale = self._positions(reach, x), (self.width // self.heads) ** -0.5
+        table, scale = self.positions(reach, x), (self.width // self.heads) ** -0.5
         projected = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         if (starts := _native_starts(blocks, self.bias_u)) is not None:
             biases = self.bias_u.new_zeros(3 * self.width), self.bias_u * scale, self.bias_v * scale
@@ -123,7 +125,7 @@ class Attention(nn.Module):
             offsets = self._by_head(table[None, reach - keys.size(2) : reach + frames]).transpose(2, 3)
             bias = relative_shift((queries + self.bias_v[:, None]) * scale @ offsets)
             if block.hidden is not None:
-                bias = bias.masked_fill(block.hidden, _MASKED)
+                bias = bias.masked_fill(block.hidden, fastconformer_gpu.MASKED)
             mixed = F.scaled_dot_product_attention(queries + self.bias_u[:, None], keys, values, bias)
             return mixed.transpose(1, 2).flatten(2)
 
@@ -132,22 +134,23 @@ class Attention(nn.Module):
     def _by_head(self, x: Tensor) -> Tensor:
         return x.reshape(x.size(0), -1, self.heads, self.width // self.heads).transpose(1, 2)
 
-    def _positions(self, reach: int, x: Tensor) -> Tensor:
+    def positions(self, reach: int, x: Tensor) -> Tensor:
         """(2 reach, D), for the offsets from reach - 1 down to -reach.
 
         Under a frozen weight a table is projected once. Its size follows from `reach` alone, so that no result depends
         on which batches came before.
         """
         weight = self.relative_k_proj.weight
-        if weight.requires_grad or not (x.is_cpu and can_rewrite(x)):
+        if weight.requires_grad or not can_rewrite(x):
             return self._projected(reach, x.device)
         if self._tables_of != (identity := (weight.data_ptr(), weight._version)):
             self._tables, self._tables_of = {}, identity
         size = max(_FEWEST_POSITIONS, 1 << (reach - 1).bit_length())
-        if size not in self._tables:
-            with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-                self._tables[size] = self._projected(size, x.device)
-        return self._tables[size][size - reach : size + reach]
+        dtype = working_dtype() if x.is_cuda and weight.dtype == torch.float32 else weight.dtype
+        if (size, dtype) not in self._tables:
+            with torch.inference_mode(False), torch.autocast(x.device.type, enabled=False):
+                self._tables[size, dtype] = self._projected(size, x.device).to(dtype)
+        return self._tables[size, dtype][size - reach : size + reach]
 
     def _projected(self, size: int, device: torch.device) -> Tensor:
         rates = 1 / 10000 ** (torch.arange(0, self.width, 2, device=device) / self.width)
@@ -171,11 +174,9 @@ class Convolution(nn.Module):
             if past:
                 x = torch.cat([past.convolved, x], dim=1)
                 past.convolved = x[:, block.frames :]
-            else:
-                x = F.pad(x if block.padding is None else x.masked_fill(block.padding, 0.0), (0, 0, *self.margins))
-            # As an image with its channels last, which needs no transposed copy.
-            image = F.conv2d(x[:, None].permute(0, 3, 1, 2), conv.weight[:, :, None], conv.bias, groups=conv.groups)
-            return image[:, :, 0].transpose(1, 2)
+            elif block.padding is not None:
+                x = x.masked_fill(block.padding, 0.0)
+            return depthwise(x, conv.weight, conv.bias, (0, 0) if past else self.margins)
 
         x, conv = F.glu(self.pointwise_conv1(x)), self.depthwise_conv
         if (starts := _native_starts(blocks, conv.weight)) is None:
@@ -194,11 +195,13 @@ class Layer(nn.Module):
         self.norm_feed_forward1, self.norm_self_att, self.norm_conv, self.norm_feed_forward2, self.norm_out = (
             nn.LayerNorm(sizes.hidden_size) for _ in range(5)
         )
-        self.dropout = nn.Dropout(0.0)
 
     def forward(self, x: Tensor, blocks: Sequence[Block], past: Past | None = None) -> Tensor:
         """Rows (R, D) to the same."""
-        x = x.add(self.dropout(self.feed_forward1(self.norm_feed_forward1(x))), alpha=0.5)
-        x = x + self.dropout(self.self_attn(self.norm_self_att(x), blocks, past))
-        x = x + self.dropout(self.conv(self.norm_conv(x), blocks, past))
-        return self.norm_out(x.add(self.dropout(self.feed_forward2(self.norm_feed_forward2(x))), alpha=0.5))
+        _, _, padding, hidden = blocks[0]
+        if padding is not None and hidden is not None and fastconformer_gpu.suits_layer(self, x):
+            return fastconformer_gpu.run_layer(self, x, padding, hidden)
+        x = x.add(self.feed_forward1(self.norm_feed_forward1(x)), alpha=0.5)
+        x = x + self.self_attn(self.norm_self_att(x), blocks, past)
+        x = x + self.conv(self.norm_conv(x), blocks, past)
+        return self.norm_out(x.add(self.feed_forward2(self.norm_feed_forward2(x)), alpha=0.5))
