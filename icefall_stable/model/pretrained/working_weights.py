@@ -103,7 +103,7 @@ class _Merge(torch.autograd.Function):
             for index, ((first, *sizes), grad, start) in enumerate(adapted):
                 results[first + 1 : first + 3] = own = sums[2 * index : 2 * index + 2]
                 table.append((*sizes, *inputs[first + 1 : first + 3], grad.data_ptr() + start * grad.itemsize, *own))
-            _run_table("adapter_gradients", grad, table)
+            _run_table("adapter_gradients", adapted[0][1], table)
         return None, None, *results
 
 
