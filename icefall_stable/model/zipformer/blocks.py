@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icefall_stable.model.fast_paths import can_run_natively
 from icefall_stable.model.scaled import UnscaledLinear
-from icefall_stable.model.zipformer import native
-from icefall_stable.model.zipformer.gpu import piece, working
+from icefall_stable.model.zipformer import gpu, native
+from icefall_stable.model.zipformer.pieces import piece
 from icefall_stable.model.zipformer.regularisers import keep_within, ramp
+from icefall_stable.model.zipformer.tape import Stream, Tape
 
+Linear = UnscaledLinear
 Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv1d | nn.Conv2d)
 
 DROPOUT = ramp(0.3, 0.1)
@@ -50,11 +51,6 @@ def after(past: Past | None, x: Tensor) -> Tensor:
     return x if past is None else past.joined(x)
 
 
-class Linear(UnscaledLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, working(self.weight), working(self.bias))
-
-
 @torch.no_grad()
 def starting_at(scale: float, layer: Layer) -> Layer:
     """`layer` with its initial weights multiplied by `scale`, and a bias to match."""
@@ -86,7 +82,15 @@ class BiasNorm(nn.Module):
         log_scale = keep_within(self.log_scale, *LOG_SCALE_LIMITS, count)
         if can_run_natively(x):
             return native.BiasNorm.apply(x, self.bias, log_scale)
+        if gpu.suits(x, self.bias):
+            return gpu.BiasNorm.apply(x, self.bias, log_scale)
         return piece(_normalised)(x, x - self.bias, log_scale.exp())  # a parameter would fix the compiled width
+
+    def record(self, tape: Tape, x: Tensor) -> Tensor:
+        bias, log_scale = self.bias, self.log_scale
+        tape.keep_within(log_scale, *LOG_SCALE_LIMITS)
+        tape.note(lambda grad: gpu.bias_norm_backward(x, bias, log_scale, grad, tape.sums(bias), tape.sums(log_scale)))
+        return gpu.bias_norm(x, bias, log_scale)
 
 
 def _normalised(x: Tensor, centred: Tensor, gain: Tensor) -> Tensor:
@@ -105,6 +109,18 @@ class Bypass(nn.Module):
         share = keep_within(self.bypass_scale, _LEAST_BYPASS, 1.0, count)
         return torch.lerp(before, after, share if keep is None else share * keep)
 
+    def upsampling(self, before: Tensor, slow: Tensor, factor: int, count: float | None) -> Tensor:
+        """With each frame of `slow` repeated `factor` times."""
+        if gpu.suits(before, before, slow, self.bypass_scale):
+            share = keep_within(self.bypass_scale, _LEAST_BYPASS, 1.0, count)
+            return gpu.UpsampledBypass.apply(before, slow, share, factor)
+        repeated = slow.unsqueeze(2).expand(-1, -1, factor, -1).flatten(1, 2)
+        return self(before, repeated[:, : before.size(1)], count)
+
+    def record(self, tape: Tape, before: Stream, after: Tensor, keep: Tensor | None, read: bool) -> Stream:
+        tape.keep_within(self.bypass_scale, _LEAST_BYPASS, 1.0)
+        return tape.bypass(before, after, self.bypass_scale, keep, read)
+
 
 class Downsample(nn.Module):
     """A learned weighted mean of each `factor` frames. The last frame of the batch fills up the last group."""
@@ -120,6 +136,8 @@ class Downsample(nn.Module):
         if lengths is not None:
             sources = torch.minimum(torch.arange(frames, device=x.device), lengths.unsqueeze(1) - 1)
             x = x.gather(1, sources.unsqueeze(2).expand(-1, -1, dim))
+        if gpu.suits(x, x, self.bias):
+            return gpu.Downsample.apply(x, self.bias.softmax(0))
         groups = (frames + self.factor - 1) // self.factor
         x = torch.cat([x, x[:, -1:].expand(-1, groups * self.factor - frames, -1)], dim=1)
         return (x.reshape(batch, groups, self.factor, dim) * self.bias.softmax(0).unsqueeze(1)).sum(2)

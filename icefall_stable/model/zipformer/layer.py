@@ -11,7 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from icefall_stable.model.zipformer.attention import AttentionWeights, NonlinearAttention, SelfAttention
+from icefall_stable.model.depthwise import suits_depthwise_kernels
+from icefall_stable.model.fast_paths import can_run_on_gpu
+from icefall_stable.model.zipformer.attention import (
+    GPU_POSITION_DIM,
+    AttentionWeights,
+    NonlinearAttention,
+    PaddedHeads,
+    SelfAttention,
+)
 from icefall_stable.model.zipformer.blocks import (
     DROPOUT,
     BiasNorm,
@@ -26,9 +34,10 @@ from icefall_stable.model.zipformer.blocks import (
 )
 from icefall_stable.model.zipformer.config import StackSizes, ZipformerSettings
 from icefall_stable.model.zipformer.convolution import Convolution
-from icefall_stable.model.zipformer.gpu import cast_together, with_compiled_pieces
+from icefall_stable.model.zipformer.pieces import with_compiled_pieces
 from icefall_stable.model.zipformer.regularisers import Balancer, Schedule, Whiten, ramp
 from icefall_stable.model.zipformer.swoosh import SWOOSH_L
+from icefall_stable.model.zipformer.tape import Stream, Tape, parameters_of, run_recorded
 
 BALANCE_HIDDEN = Balancer((0.3, 1.0), (0.75, 5.0))
 _WHITEN_FEED_FORWARD = Whiten(ramp(7.5, 15.0))
@@ -64,6 +73,13 @@ class FeedForward(nn.Module):
         hidden = BALANCE_HIDDEN(self.in_proj(x), count)
         output = SWOOSH_L.then_linear(hidden, self.out_proj.weight, self.out_proj.bias, dropout)
         return _WHITEN_FEED_FORWARD(output, count)
+
+    def record(self, tape: Tape, x: Stream, dropout: Tensor | None) -> Tensor:
+        hidden, bias = tape.branch_off(self.in_proj, x), self.in_proj.bias
+        tape.balance(BALANCE_HIDDEN, hidden, bias)
+        output = SWOOSH_L.record(tape, hidden, self.out_proj, dropout, bias)
+        tape.whiten(_WHITEN_FEED_FORWARD, output)
+        return output
 
 
 class ZipformerLayer(nn.Module):
@@ -103,6 +119,33 @@ class ZipformerLayer(nn.Module):
         x = self.bypass(start, self.norm(_BALANCE_BEFORE_NORM(x, count), count), count, masks.layer)
         return _WHITEN_OUTPUT(_BALANCE_OUTPUT(x, count), count)
 
+    def record(self, tape: Tape, start: Stream, context: Context, layout: PaddedHeads, masks: Masks) -> Tensor:
+        def add(
+            module: Any, x: Stream, given: Any, keep: Tensor | None, balancer: Balancer | None = None, read: bool = True
+        ) -> Stream:
+            branch, bias = module.record(tape, x, given), module.out_proj.bias
+            if balancer:
+                tape.balance(balancer, branch, bias)
+            return tape.add_branch(x, branch, bias, keep, read)
+
+        weights = self.self_attn_weights.record(tape, start, layout)
+
+        x = add(self.feed_forward1, start, masks.dropout[0], None)
+        x = add(self.nonlin_attention, x, weights, masks.attention, _BALANCE_NONLINEAR)
+        x = add(self.self_attn1, x, weights, masks.attention)
+        x = add(self.conv_module1, x, context, masks.convolution[0])
+        x = add(self.feed_forward2, x, masks.dropout[1], masks.feed_forward[0], _BALANCE_SECOND, read=False)
+        x = self.bypass_mid.record(tape, start, x.exact, None, read=True)
+
+        x = add(self.self_attn2, x, weights, masks.attention)
+        x = add(self.conv_module2, x, context, masks.convolution[1])
+        x = add(self.feed_forward3, x, masks.dropout[2], masks.feed_forward[1], _BALANCE_THIRD, read=False)
+        tape.balance(_BALANCE_BEFORE_NORM, x.exact)
+        output = self.bypass.record(tape, start, self.norm.record(tape, x.exact), masks.layer, read=False).exact
+        tape.balance(_BALANCE_OUTPUT, output)
+        tape.whiten(_WHITEN_OUTPUT, output)
+        return output
+
     def compile(self, *_: Any, **__: Any) -> None:
         self._compiled_call_impl = partial(with_compiled_pieces, self._call_impl)
 
@@ -119,7 +162,8 @@ class Stack(nn.Module):
         self.sizes = sizes = config.stacks[index]
         first = ZipformerLayer(sizes, config.pos_dim, config.causal)
         self.layers = nn.ModuleList(copy.deepcopy(first) for _ in range(sizes.layers))  # all start alike
-        self._products = [module for module in self.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
+        self.causal = config.causal
+        self._parts = [part for layer in self.layers for child in layer.children() for part in child.modules()]
         # The layers stop being skipped half of the time one after the other, from the input upwards.
         span = _LAYER_WARMUP / (len(config.stacks) + 1)
         starts = [span * (index + 1 + layer / sizes.layers) for layer in range(sizes.layers)]
@@ -131,12 +175,31 @@ class Stack(nn.Module):
     ) -> Tensor:
         """`channel_draws` (2, N, 1, 1) are zero for utterances that lose their upper channels, or the uppermost."""
         channels = self._channel_mask(channel_draws)
+        if pasts is None and self._can_record(x, context):
+            return run_recorded(partial(self._record, context, channels), x, context.count, parameters_of(self._parts))
         x = x if channels is None else x * channels
-        with cast_together(self._products, x):
-            for layer, masks in zip(self.layers, self._draw_masks(x, context.count), strict=True):
-                x = layer(x, context, masks, pasts and list(islice(pasts, 6)))
-                x = x if channels is None else x * channels
+        for layer, masks in zip(self.layers, self._draw_masks(x, context.count), strict=True):
+            x = layer(x, context, masks, pasts and list(islice(pasts, 6)))
+            x = x if channels is None else x * channels
         return x
+
+    def _can_record(self, x: Tensor, context: Context) -> bool:
+        sizes = self.sizes
+        by_head = (sizes.heads * dim for dim in (sizes.query_dim, sizes.value_dim, sizes.position_dim))
+        if not can_run_on_gpu(x, sizes.dim, sizes.gated_dim, *sizes.hidden_dims, *by_head):
+            return False
+        taps = next(part.weight for part in reversed(self._parts) if isinstance(part, nn.Conv1d))  # the longest
+        has_kernels = sizes.position_dim == GPU_POSITION_DIM and suits_depthwise_kernels(x, taps)
+        return (
+            has_kernels and x.dtype == taps.dtype == torch.float32 and not (self.causal and context.lengths is not None)
+        )
+
+    def _record(self, context: Context, channels: Tensor | None, tape: Tape, x: Tensor) -> Tensor:
+        layout = PaddedHeads(tape, context)
+        layers: Any = self.layers
+        for layer, masks in zip(layers, self._draw_masks(x, context.count), strict=True):
+            x = layer.record(tape, tape.enter(x, channels), context, layout, masks)
+        return tape.enter(x, channels, read=False).exact
 
     def _channel_mask(self, draws: Tensor | None) -> Tensor | None:
         kept, rest = self.sizes.unmasked_dim, self.sizes.dim - self.sizes.unmasked_dim
@@ -183,5 +246,4 @@ class DownsampledStack(nn.Module):
         self, x: Tensor, context: Context, channel_draws: Tensor | None, pasts: Iterator[Past] | None
     ) -> Tensor:
         slow = self.encoder(self.downsample(x, context.lengths), context, channel_draws, pasts)
-        repeated = slow.unsqueeze(2).expand(-1, -1, self.sizes.factor, -1).flatten(1, 2)
-        return self.out_combiner(x, repeated[:, : x.size(1)], context.count)
+        return self.out_combiner.upsampling(x, slow, self.sizes.factor, context.count)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from icefall_stable.model.fast_paths import can_run_natively
-from icefall_stable.model.zipformer import native
+from icefall_stable.model.zipformer import gpu, native
 
 
 class Schedule:
@@ -64,6 +64,13 @@ def _changing_gradient(x: Tensor, change: Callable[..., Tensor], **settings: Any
     return _ChangeGradient.apply(x, partial(change, **settings)) if x.requires_grad else x
 
 
+def _in_place(kernel: Callable[..., None], x: Tensor, grad: Tensor, **settings: Any) -> Tensor:
+    """A copy of `grad` as a CUDA kernel changes it. Autograd may have given the original to others too."""
+    changed, width = grad.clone(memory_format=torch.contiguous_format), x.size(-1)
+    kernel(x.contiguous().view(-1, width), changed.view(-1, width), **settings)
+    return changed
+
+
 def _excess(x: Tensor, limits: tuple[float, float]) -> Tensor:
     return x - x.clamp(*limits)
 
@@ -78,13 +85,19 @@ class Balancer:
     strength: float = 0.04
 
     def __call__(self, x: Tensor, count: float | None) -> Tensor:
-        if count is None or not happens(self.probability, count):
+        if not (settings := self.draw(count)):
             return x
+        return _changing_gradient(x, partial(_in_place, gpu.balance) if gpu.suits(x) else _balance, **settings)
+
+    def draw(self, count: float | None) -> dict[str, Any] | None:
+        """Its settings, if it acts this time."""
+        if count is None or not happens(self.probability, count):
+            return None
         # Both are turned into limits on moments, as if the values were Gaussian.
         shares = [value_at(share, count) for share in self.positive]
         ratio = tuple(0.8139535143 / 2 * math.log((2 * p + 1e-10) / (2 - 2 * p + 1e-10)) for p in shares)
         rms = tuple(math.sqrt(math.pi / 2) * value_at(magnitude, count) for magnitude in self.magnitude)
-        return _changing_gradient(x, _balance, ratio_limits=ratio, rms_limits=rms, strength=self.strength)
+        return {"ratio_limits": ratio, "rms_limits": rms, "strength": self.strength}
 
 
 def _balance(
@@ -125,9 +138,15 @@ class Whiten:
     probability: float = 0.25
 
     def __call__(self, x: Tensor, count: float | None, groups: int = 1) -> Tensor:
-        if count is None or not happens(self.probability, count):
+        if not (settings := self.draw(count, groups)):
             return x
-        return _changing_gradient(x, _whiten, groups=groups, limit=value_at(self.limit, count), strength=self.strength)
+        return _changing_gradient(x, partial(_in_place, gpu.whiten) if gpu.suits(x) else _whiten, **settings)
+
+    def draw(self, count: float | None, groups: int) -> dict[str, Any] | None:
+        """Its settings, if it acts this time."""
+        if count is None or not happens(self.probability, count):
+            return None
+        return {"groups": groups, "limit": value_at(self.limit, count), "strength": self.strength}
 
 
 _NORM = 32.0  # rows scaled to this total norm keep both products below within float16's range
@@ -161,9 +180,13 @@ def _norm(x: Tensor) -> Tensor:
 
 def keep_within(parameter: Tensor, low: Value, high: Value, count: float | None) -> Tensor:
     """Mostly reverses the gradient of elements that it would push further out of range."""
-    if count is None or not happens(0.6, count):
-        return parameter
-    return _changing_gradient(parameter, _turn_back, limits=(value_at(low, count), value_at(high, count)))
+    limits = draw_limits(low, high, count)
+    return _changing_gradient(parameter, _turn_back, limits=limits) if limits else parameter
+
+
+def draw_limits(low: Value, high: Value, count: float | None) -> tuple[float, float] | None:
+    """Those of `keep_within`, if it acts this time."""
+    return None if count is None or not happens(0.6, count) else (value_at(low, count), value_at(high, count))
 
 
 def _turn_back(x: Tensor, grad: Tensor, limits: tuple[float, float]) -> Tensor:

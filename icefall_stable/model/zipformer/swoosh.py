@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from icefall_stable.model.fast_paths import can_rewrite, can_run_natively
-from icefall_stable.model.zipformer import native
-from icefall_stable.model.zipformer.gpu import piece, working
+from icefall_stable.model.fast_paths import can_rewrite, can_run_natively, column_sums
+from icefall_stable.model.zipformer import gpu, native
+from icefall_stable.model.zipformer.pieces import piece
+from icefall_stable.model.zipformer.tape import Tape
 
 _SLOPE = 0.08
 
@@ -28,9 +29,28 @@ class Swoosh:
     def then_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None = None) -> Tensor:
         """The activation, a dropout mask (N, 1, C) and a linear layer."""
         if can_rewrite(x):
-            return _Lean.apply(self, x, mask, working(weight), working(bias))
+            return _Lean.apply(self, x, mask, weight, bias)
         x = self.plain(x)
         return F.linear(x if mask is None else x * mask, weight, bias)
+
+    def record(
+        self, tape: Tape, x: Tensor, layer: nn.Linear, mask: Tensor | None = None, x_bias: Tensor | None = None
+    ) -> Tensor:
+        """`then_linear`. x's gradient is summed for `x_bias`."""
+        weight, width = tape.cast(layer.weight), x.size(1)
+        inputs = tape.rows, width, tape.frames, self.shift, self.offset, x, mask
+
+        def back(grad: Tensor) -> Tensor:
+            x_grad, again = torch.mm(grad, weight), tape.matrix(width)
+            sums = None if x_bias is None else tape.sums(x_bias)
+            tape.run("zipformer_swoosh_gradient", *inputs, x_grad, x_grad, again, tape.spare, sums)
+            tape.learn(layer, grad, again)
+            return x_grad
+
+        tape.note(back)
+        y = tape.matrix(width)
+        tape.run("zipformer_swoosh", *inputs, y)
+        return F.linear(y, weight, tape.cast(layer.bias))
 
     def plain(self, x: Tensor) -> Tensor:
         return F.softplus(x - self.shift) - _SLOPE * x - self.offset
@@ -66,10 +86,11 @@ class _Lean(torch.autograd.Function):
     def forward(
         ctx: Any, swoosh: Swoosh, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None
     ) -> Tensor:
-        on_kernels, x = can_run_natively(x), x.detach().contiguous()
+        kernels = native if can_run_natively(x) else gpu if gpu.suits(x, mask) else None
         value, ctx.gradient = (
-            (native.swoosh, native.swoosh_backward) if on_kernels else (piece(_value), piece(_gradient))
+            (kernels.swoosh, kernels.swoosh_backward) if kernels else (piece(_value), piece(_gradient))
         )
+        x, ctx.sums_on_gpu = x.detach().contiguous(), kernels is gpu and bias is not None and gpu.suits(bias)
         ctx.constants = swoosh.shift, swoosh.offset
         # Autocast would make three float32 copies of the widest tensors in the model.
         with torch.autocast(x.device.type, enabled=False):
@@ -88,4 +109,5 @@ class _Lean(torch.autograd.Function):
         x_grad, y = ctx.gradient(x, mask, *ctx.constants, y_grad.contiguous(), learns)
         if rows is None or y is None:
             return None, x_grad, None, None, None
-        return None, x_grad, None, rows.T @ y.reshape(len(rows), -1), rows.sum(0)
+        bias_grad = column_sums(rows.contiguous()) if ctx.sums_on_gpu else rows.sum(0)
+        return None, x_grad, None, rows.T @ y.reshape(len(rows), -1), bias_grad
