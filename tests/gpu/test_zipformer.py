@@ -131,6 +131,15 @@ def test_decoding_is_the_cpus(causal, lengths):
         assert distance([encoder(*batch)[0], encoder.forward_each(*batch)[0]], wanted) < 1e-5
 
 
+@pytest.mark.parametrize("need_pad", [False, True])
+def test_the_decoder_is_the_cpus(need_pad):
+    decoder, tokens, results = make_model(context_size=3).decoder, torch.randint(-1, 23, (4, 7)), []
+    for model, device in ((copy.deepcopy(decoder).to(GPU), GPU), (decoder, "cpu")):
+        output = model(tokens.to(device), need_pad)
+        results.append([output, *torch.autograd.grad(output.square().sum(), list(model.parameters()))])
+    assert distance(*results) < 1e-5
+
+
 def test_frozen_layers_get_no_gradient_and_the_others_theirs():
     encoder, batch = unruly_encoder(), make_features(40, 30)
     encoder.train_top_layers(1)

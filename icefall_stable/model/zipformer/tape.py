@@ -179,7 +179,7 @@ class Tape:
         if limits := draw_limits(low, high, self.count):
 
             def back(grad: Tensor) -> Tensor:
-                fields = parameter.numel(), parameter, self.sums(parameter), *map(float, limits)
+                fields = parameter.numel(), parameter, self.sums(parameter), float(limits[0]), float(limits[1])
                 run_on_gpu("zipformer_turn_back", parameter, *fields)
                 return grad
 
