@@ -117,7 +117,7 @@ class _Counter(TorchDispatchMode):
 
     def as_launch(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def counted(library: Library, name: str, *args: Any) -> Any:
-            if library.level == build.CUDA and name != "use_stream":
+            if library.level == build.CUDA:
                 self.counts.launches[self.part()][name] += 1
             return call(library, name, *args)
 

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 
 import torch
 
+from icefall_stable.losses.kernels.cuda import CudaKernels
 from icefall_stable.losses.kernels.k2_recursion import K2Kernels
 from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.losses.kernels.reference import Kernels
@@ -99,8 +100,9 @@ def _open_native(device: torch.device) -> Kernels:
     if device.type not in ("cpu", "cuda"):
         raise BackendError(f"it has no kernels for {device.type} devices")
     try:
-        on_gpu = device.type == "cuda"
-        return NativeKernels(library.open_library("losses", build.CUDA) if on_gpu else library.cpu_library("losses"))
+        if device.type == "cuda":
+            return CudaKernels(library.open_library("losses", build.CUDA))
+        return NativeKernels(library.cpu_library("losses"))
     except library.LibraryError as error:
         raise BackendError(str(error)) from error
 

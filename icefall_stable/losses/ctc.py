@@ -20,7 +20,6 @@ from icefall_stable.losses.inputs import (
     without_autocast,
 )
 from icefall_stable.losses.kernels.layout import take
-from icefall_stable.losses.recursion import weigh
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -36,7 +35,7 @@ class _LogSumOfAlignments(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, total_grad: Tensor) -> Any:
-        return weigh(ctx.kernels, ctx.saved_tensors[0], total_grad), None, None
+        return ctx.kernels.weigh(ctx.saved_tensors[0], total_grad), None, None
 
 
 @without_autocast

@@ -3,37 +3,34 @@
 A node's gradient needs its utterance's whole recursion. On the CPU, a few utterances at a time go through the joiner,
 the recursion and straight back through the joiner, while their logits are still in the cache. That assumes that all
 losses will get the same weight. When they do not, the backward pass computes the logits again: four matrix products,
-not three. A GPU wants few launches and no look at the weights, so there the whole batch's logits wait for that pass.
+not three. queued.py has the form for a GPU.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from icefall_stable.losses.backends import kernels_for
 from icefall_stable.losses.bounds import Band
 from icefall_stable.losses.inputs import (
     Lattices,
-    as_floats,
     check_band,
     check_choice,
+    check_delay_penalty,
     check_shape,
     reduce_losses,
+    wide_dtype,
     without_autocast,
 )
-from icefall_stable.losses.joiner import Joiner, Nodes, join, list_nodes, prepare_output_layer
-from icefall_stable.losses.kernels.layout import ACTIVATIONS, HALF_DTYPES, NEVER, Output, negligible
-from icefall_stable.losses.recursion import constrain, negate, penalize_delay, sweep
+from icefall_stable.losses.joiner import Joiner, Nodes, Plan, Recursion, join, list_nodes
+from icefall_stable.losses.kernels.layout import ACTIVATIONS, HALF_DTYPES, NodeBand
+from icefall_stable.losses.queued import QueuedLoss
 
 KEPT_LOGITS_BYTES = 128 << 20  # an utterance with more logits than this has them computed twice
-KEPT_GPU_LOGITS_BYTES = 512 << 20  # on a GPU, so does a batch with more than this
-
-# From `Joiner.arcs` and the slots of a run of utterances: their losses, and if asked, the gradients (2 + D, nodes).
-Recursion = Callable[[list[Tensor], Tensor, slice, bool], tuple[Tensor, Tensor]]
 
 
 def _groups(starts: list[int], most_nodes: int) -> Iterator[slice]:
@@ -56,43 +53,20 @@ def _band_recursion(
     with_gradients: bool,
 ) -> tuple[Tensor, Tensor]:
     """See `Recursion`."""
-    begin, rows, lattices = whole.begin[group], whole.max_width, lattices[group]
-    slots = slots - group.start * rows * lattices.T if group.start else slots
-    band = arcs[0].new_full((2, len(begin), rows, lattices.T), NEVER)
-    for plane, values in zip(band, arcs, strict=True):
-        plane.view(-1)[slots] = values
-    px = penalize_delay(constrain(band[0], band[1], lattices), lattices, delay_penalty)
-    total, px_grad, py_grad = sweep(px, band[1], begin, lattices, Output.OCCUPANCY if with_gradients else Output.TOTAL)
-    if not with_gradients:
-        return negate(total.to(band.dtype), lattices), band.new_empty(2, 0)
-    if lattices.rnnt_type == "constrained":
-        py_grad[:, 1:] += px_grad
-        px_grad = F.pad(px_grad, (0, 0, 0, 1))
-    occupancy = torch.stack([px_grad, py_grad]).flatten(1).index_select(1, slots)
-    return negate(total.to(band.dtype), lattices), torch.threshold_(occupancy, negligible(band.dtype), 0.0).neg_()
-
-
-class _Plan(NamedTuple):
-    nodes: Nodes
-    lattices: Lattices
-    recursion: Recursion
-    reduction: str | None
-    needs_grad: bool
-    expects_backward: bool
-    activation: str
-    product_dtype: torch.dtype
+    begin, boundary, rows = whole.begin, lattices.boundary, whole.max_width
+    if group != slice(0, len(lattices.spans)):
+        begin, boundary, slots = begin[group], boundary[group], slots - group.start * rows * lattices.T
+    band = NodeBand(slots, begin, boundary, lattices.S, rows, lattices.rnnt_type, delay_penalty)
+    return lattices.kernels.node_lattice(arcs[0], arcs[1], band, with_gradients)
 
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, am: Tensor, lm: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor) -> Tensor:
-        nodes, lattices = plan.nodes, plan.lattices
-        on_gpu = lattices.kernels.runs_ahead(am.device)
-        token_layer = prepare_output_layer(weight, bias, plan.product_dtype, on_gpu)
-        inputs = (am, lm, *token_layer, *(x.to(plan.product_dtype) for x in rest))
-        joiner = Joiner(inputs, nodes, lattices, plan.activation)
-        gradients = joiner.zero_gradients(ctx.needs_input_grad[1:]) if plan.expects_backward and not on_gpu else None
-        most_bytes = (KEPT_GPU_LOGITS_BYTES if on_gpu else KEPT_LOGITS_BYTES) if plan.expects_backward else -1
+    def forward(ctx: Any, plan: Plan, am: Tensor, lm: Tensor, *layers: Tensor) -> Tensor:
+        nodes, inputs = plan.nodes, (am, lm, *(x.to(plan.product_dtype) for x in layers))
+        joiner = Joiner(inputs, nodes, plan.lattices, plan.activation)
+        gradients = joiner.zero_gradients(ctx.needs_input_grad[1:]) if plan.expects_backward else None
+        most_bytes = KEPT_LOGITS_BYTES if plan.expects_backward else -1
         results = []
         for group in _groups(nodes.starts, nodes.starts[-1] if gradients is None else joiner.chunk_nodes):
             part = slice(nodes.starts[group.start], nodes.starts[group.stop])
@@ -106,27 +80,26 @@ class _FusedLoss(torch.autograd.Function):
             results.append((losses, arc_grads, normalizer))
 
         all_losses, all_arc_grads, normalizers = zip(*results, strict=True)
-        ctx.plan, ctx.gradients, ctx.vocab_size = plan, gradients, len(bias)
-        ctx.save_for_backward(join(all_arc_grads, 1), join(normalizers), kept_logits if on_gpu else None, *inputs)
+        ctx.plan, ctx.gradients = plan, gradients
+        ctx.save_for_backward(join(all_arc_grads, 1), join(normalizers), *inputs)
         return reduce_losses(join(all_losses), plan.reduction)
 
     @staticmethod
     @once_differentiable
     @without_autocast
     def backward(ctx: Any, loss_grad: Tensor) -> Any:
-        plan, nodes, B = ctx.plan, ctx.plan.nodes, len(ctx.plan.lattices.spans)
-        weights = (loss_grad / B if plan.reduction == "mean" else loss_grad).expand(B)
+        plan, nodes, weights = ctx.plan, ctx.plan.nodes, ctx.plan.weights(loss_grad)
         gradients, ctx.gradients = ctx.gradients, None  # they are handed over, so a second pass computes its own
-        if gradients is not None and B and bool((weights == weights[0]).all()):
+        if gradients is not None and len(weights) and bool((weights == weights[0]).all()):
             return None, *(x if x is None else _scale(x, weights[0]) for x in gradients)
 
         del gradients
-        arc_grads, normalizer, kept_logits, *inputs = ctx.saved_tensors
+        arc_grads, normalizer, *inputs = ctx.saved_tensors
         joiner = Joiner(tuple(inputs), nodes, plan.lattices, plan.activation)
-        gradients, weights = joiner.zero_gradients(ctx.needs_input_grad[1:]), weights[nodes.utterances]
-        arc_grads = (arc_grads * weights).masked_fill_(weights == 0, 0.0)
-        joiner.add_gradients(gradients, slice(0, nodes.starts[-1]), arc_grads, normalizer, kept_logits)
-        return None, *gradients[:2], *(x if x is None else x[: ctx.vocab_size] for x in gradients[2:4]), *gradients[4:]
+        gradients = joiner.zero_gradients(ctx.needs_input_grad[1:])
+        arc_grads, _ = joiner.kernels.weigh_nodes(arc_grads, weights, nodes.utterances, nodes.am_rows)
+        joiner.add_gradients(gradients, slice(0, nodes.starts[-1]), arc_grads, normalizer, None)
+        return None, *gradients
 
 
 def _scale(gradient: Tensor, weight: Tensor) -> Tensor:
@@ -134,20 +107,25 @@ def _scale(gradient: Tensor, weight: Tensor) -> Tensor:
     return gradient if weight == 1 else gradient.zero_() if weight == 0 else gradient.mul_(weight)
 
 
-def check_joiner(am: Tensor, lm: Tensor, weight: Tensor, bias: Tensor | None, symbols: Tensor) -> list[Tensor]:
-    """The joiner's four inputs, in the dtype to compute in."""
+def check_joiner(
+    am: Tensor, lm: Tensor, weight: Tensor, bias: Tensor | None, symbols: Tensor, product_dtype: torch.dtype | None
+) -> list[Tensor]:
+    """The joiner's four inputs in the dtype to compute in, but am and lm in the products' if the kernels read that."""
     B, _, J = check_shape("am", am, B=None, T=None, J=None)
     check_shape("lm", lm, B=B, S1=check_shape("symbols", symbols, B=B, S=None)[1] + 1, J=J)
     V = check_shape("weight", weight, V=None, J=J)[0]
     bias = weight.new_zeros(V) if bias is None else bias
     check_shape("bias", bias, V=V)
-    return [x.contiguous() for x in as_floats(am=am, lm=lm, weight=weight, bias=bias)]
+    dtype = wide_dtype(am=am, lm=lm, weight=weight, bias=bias)
+    if not (am.dtype == lm.dtype == product_dtype and kernels_for(am.device).reads_half):
+        am, lm = am.to(dtype), lm.to(dtype)
+    return [x.contiguous() for x in (am, lm, weight.to(dtype), bias.to(dtype))]
 
 
 def check_products(inputs: list[Tensor], activation: str, product_dtype: torch.dtype | None) -> torch.dtype:
     """The dtype of the matrix products, for `check_joiner`'s inputs."""
     check_choice("activation", activation, ACTIVATIONS)
-    dtype = inputs[0].dtype
+    dtype = inputs[2].dtype
     if product_dtype not in (None, dtype, *(HALF_DTYPES if dtype == torch.float32 else ())):
         raise ValueError(
             "product_dtype must be None, or torch.float16 or torch.bfloat16 if no input is float64, "
@@ -168,10 +146,11 @@ def loss_at_nodes(
     activation: str,
     product_dtype: torch.dtype,
 ) -> Tensor:
-    """The loss of a `Joiner`'s inputs at `nodes`. Without `eager`, nothing is prepared for a backward pass."""
+    """The loss of a `Plan`'s inputs at `nodes`. Without `eager`, nothing is prepared for a backward pass."""
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     settings = (reduction, needs_grad, eager and needs_grad, activation, product_dtype)
-    return _FusedLoss.apply(_Plan(nodes, lattices, recursion, *settings), *inputs)
+    function = QueuedLoss if lattices.kernels.runs_ahead(inputs[0].device) else _FusedLoss
+    return function.apply(Plan(nodes, lattices, recursion, *settings), *inputs)
 
 
 def band_loss(
@@ -186,7 +165,7 @@ def band_loss(
 ) -> Tensor:
     """The pruned loss of `check_joiner`'s inputs."""
     dtype = check_products(inputs, activation, product_dtype)
-    recursion = partial(_band_recursion, band, lattices, delay_penalty)
+    recursion = partial(_band_recursion, band, lattices, check_delay_penalty(delay_penalty))
     return loss_at_nodes(inputs, list_nodes(band, lattices), lattices, recursion, reduction, eager, activation, dtype)
 
 
@@ -218,7 +197,7 @@ def fused_pruned_loss(
 
     The other arguments are `rnnt_loss_pruned`'s.
     """
-    inputs = check_joiner(am, lm, weight, bias, symbols)
+    inputs = check_joiner(am, lm, weight, bias, symbols, product_dtype)
     B, T, _ = am.shape
     rest = {"boundary": boundary, "rnnt_type": rnnt_type, "blank": termination_symbol, "vocab_size": len(weight)}
     begin, lattices = check_band(ranges, (B, T, None), am.device, symbols, **rest)

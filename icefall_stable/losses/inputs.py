@@ -55,7 +55,7 @@ def without_autocast(function: Function) -> Function:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast("cpu", enabled=False):
-            if not torch.cuda.is_initialized():
+            if not torch.is_autocast_enabled():
                 return function(*args, **kwargs)
             with torch.autocast("cuda", enabled=False):
                 return function(*args, **kwargs)
@@ -89,15 +89,26 @@ def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> 
     return number
 
 
-def as_floats(**tensors: Tensor) -> list[Tensor]:
-    """The tensors in the dtype that the losses compute in: float64 if any of them is, else float32."""
+def check_delay_penalty(delay_penalty: float) -> float:
+    if not 0 <= delay_penalty < math.inf:
+        raise ValueError(f"delay_penalty must be finite and not negative, not {delay_penalty}")
+    return delay_penalty
+
+
+def wide_dtype(**tensors: Tensor) -> torch.dtype:
+    """The dtype that the losses compute in: float64 if any of the tensors is, else float32."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if not tensor.is_floating_point():
             raise ValueError(f"{name} must have a floating-point dtype, not {tensor.dtype}")
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
-    dtype = torch.float64 if any(x.dtype == torch.float64 for x in tensors.values()) else torch.float32
+    return torch.float64 if any(x.dtype == torch.float64 for x in tensors.values()) else torch.float32
+
+
+def as_floats(**tensors: Tensor) -> list[Tensor]:
+    """The tensors in their `wide_dtype`."""
+    dtype = wide_dtype(**tensors)
     return [x.to(dtype) for x in tensors.values()]
 
 

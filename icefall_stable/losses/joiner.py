@@ -1,7 +1,7 @@
 """The real joiner at the nodes of a band, forwards and backwards, a few thousand nodes at a time."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,14 +10,16 @@ from torch import Tensor
 
 from icefall_stable.losses.bounds import Band
 from icefall_stable.losses.inputs import Lattices, to_device
-from icefall_stable.losses.kernels.layout import NEVER
 
-# The size of a working buffer. On the CPU it should stay in the cache; a GPU wants few, large launches.
-CHUNK_BYTES = {"cpu": 8 << 20, "other": 128 << 20}
+# Working memory. On the CPU each buffer should stay in the cache; a GPU wants few, large launches.
+CHUNK_BYTES = {"cpu": 8 << 20, "other": 768 << 20}
 LEAST_CHUNK_NODES = 512  # smaller matrix products are slow
 ROW_MULTIPLE = 8  # cuBLAS's fast kernels need rows that start at multiples of 16 bytes
 
 Gradients = list[Tensor | None]
+# From the arcs and the slots of a run of utterances: their losses, and if asked, the gradients (2 + D, nodes).
+# The arcs are the tokens' (nodes,), blank's (nodes,), and any durations' logits (nodes, D).
+Recursion = Callable[[list[Tensor], Tensor, slice, bool], tuple[Tensor, Tensor]]
 
 
 class Nodes(NamedTuple):
@@ -31,6 +33,24 @@ class Nodes(NamedTuple):
     slots: Tensor  # into the arcs as the recursion stores them, flattened
 
 
+class Plan(NamedTuple):
+    """All of a loss at `nodes` but its inputs: am, lm, weight and bias, and then any durations' weight and bias."""
+
+    nodes: Nodes
+    lattices: Lattices
+    recursion: Recursion
+    reduction: str | None
+    needs_grad: bool
+    expects_backward: bool
+    activation: str
+    product_dtype: torch.dtype
+
+    def weights(self, loss_grad: Tensor) -> Tensor:
+        """Each utterance's (B,)."""
+        B = len(self.lattices.spans)
+        return (loss_grad / B if self.reduction == "mean" else loss_grad).expand(B)
+
+
 def list_nodes(band: Band, lattices: Lattices) -> Nodes:
     """In the order utterance, frame, position, with slots into (B, R, T)."""
     widths = [min(width, span.s1 + 1) for width, span in zip(band.host_widths, lattices.spans, strict=True)]
@@ -39,14 +59,6 @@ def list_nodes(band: Band, lattices: Lattices) -> Nodes:
     table = to_device([*starts, *widths], band.begin.device)
     layout = (band.begin, lattices.tokens, lattices.boundary, table[: len(starts)], table[len(starts) :])
     return Nodes(starts, *lattices.kernels.band_nodes(*layout, band.max_width, starts[-1]))
-
-
-def prepare_output_layer(weight: Tensor, bias: Tensor, dtype: torch.dtype, on_gpu: bool) -> tuple[Tensor, Tensor]:
-    """weight (V, J) and bias (V,) in the products' dtype. A GPU's vocabulary is padded with impossible tokens."""
-    weight, bias = weight.to(dtype), bias.to(dtype)
-    if on_gpu and (extra := -len(bias) % ROW_MULTIPLE):
-        return F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=NEVER)
-    return weight, bias
 
 
 def join(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -67,9 +79,8 @@ def even_slices(start: int, stop: int, most: int) -> Iterator[slice]:
 
 
 class Joiner:
-    """logits = weight activation(am[t] + lm[s]) + bias at chosen nodes, in reused buffers, and the inputs' gradients.
+    """logits = weight activation(am[t] + lm[s]) + bias on the CPU, in reused buffers, and the inputs' gradients.
 
-    The inputs are am, lm, weight and bias, and then, if the model has durations, their weight and bias.
     The matrix products have the dtype of weight and bias. The arcs and the gradients have that of am and lm.
     """
 
@@ -77,8 +88,7 @@ class Joiner:
         self.am, self.lm, self.weight, self.bias, *self.duration_layer = self.inputs = inputs
         self.activation = activation
         self.nodes, self.kernels, self.blank = nodes, lattices.kernels, lattices.blank
-        self.on_cpu = not self.kernels.runs_ahead(self.am.device)
-        self.chunk_nodes = chunk_nodes(max(self.weight.shape), self.weight.dtype, not self.on_cpu)
+        self.chunk_nodes = chunk_nodes(max(self.weight.shape), self.weight.dtype, on_gpu=False)
         self._buffers: dict[str, Tensor] = {}
 
     def buffer(self, name: str, rows: int, columns: int) -> Tensor:
@@ -127,23 +137,18 @@ class Joiner:
         self, gradients: Gradients, part: slice, arc_grads: Tensor, normalizer: Tensor, kept_logits: Tensor | None
     ) -> None:
         """Take `arc_grads` (2 + D, nodes in `part`), for token, blank and the durations' logits, back to the inputs."""
-        am_rows, lm_rows, tokens = self.nodes.am_rows[part], self.nodes.lm_rows[part], self.nodes.tokens[part]
-        used, chosen = torch.logical_or(*arc_grads[:2]), None
-        if self.on_cpu:
-            chosen = used.nonzero().squeeze(1)
-            am_rows, lm_rows, tokens, arc_grads = am_rows[chosen], lm_rows[chosen], tokens[chosen], arc_grads[:, chosen]
-        else:  # leaving out the nodes that no path uses would mean waiting for their number
-            am_rows = am_rows.masked_fill(~used, -1)
+        chosen = torch.logical_or(*arc_grads[:2]).nonzero().squeeze(1)  # the nodes that a path uses
+        am_rows, lm_rows, tokens = (
+            x[part][chosen] for x in (self.nodes.am_rows, self.nodes.lm_rows, self.nodes.tokens)
+        )
+        arc_grads = arc_grads[:, chosen]
 
         for chunk in even_slices(0, len(tokens), self.chunk_nodes):
             hidden = self._hidden(am_rows[chunk], lm_rows[chunk])
             logits_grad = self.buffer("logits", len(hidden), len(self.bias))
-            rows = chunk if chosen is None else chosen[chunk]
             if kept_logits is None:
                 logits = torch.addmm(self.bias, hidden, self.weight.t(), out=logits_grad)
-                normalizers, source = normalizer[rows], None
-            elif chosen is None:
-                logits, normalizers, source = kept_logits[chunk], normalizer[chunk], None
+                normalizers, source = normalizer[chosen[chunk]], None
             else:
                 logits, normalizers, source = kept_logits, normalizer, chosen[chunk]
             token_grad, blank_grad = arc_grads[:2, chunk]

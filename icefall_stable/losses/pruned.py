@@ -16,8 +16,8 @@ from icefall_stable.losses.inputs import (
     reduce_losses,
     without_autocast,
 )
-from icefall_stable.losses.kernels.layout import NEVER, PADDING, from_band, real_frames, take
-from icefall_stable.losses.recursion import constrain, lattice_losses
+from icefall_stable.losses.kernels.layout import NEVER, PADDING, constrain, from_band, real_frames, take
+from icefall_stable.losses.recursion import lattice_losses
 
 
 class _RowArcs(torch.autograd.Function):
@@ -52,7 +52,7 @@ def _band_arcs(logits: Tensor, begin: Tensor, lattices: Lattices, hat: bool = Fa
     tokens = tokens.masked_fill(~real_frames(lattices.boundary, lattices.T)[:, :, None], PADDING)
     px, py = (_hat_arcs if hat else row_arcs)(logits, tokens, lattices)
     px, py = px.transpose(1, 2), py.transpose(1, 2)
-    return constrain(px, py, lattices), py
+    return constrain(px, py, lattices.rnnt_type), py
 
 
 def _hat_arcs(logits: Tensor, tokens: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:

@@ -8,18 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from icefall_stable.losses.inputs import Lattices, as_floats, check_arcs, check_shape
-from icefall_stable.losses.kernels.layout import Output, negligible
+from icefall_stable.losses.inputs import Lattices, as_floats, check_arcs, check_delay_penalty, check_shape
+from icefall_stable.losses.kernels.layout import Output, penalize_delay
 from icefall_stable.losses.kernels.reference import Kernels
-
-
-def weigh(kernels: Kernels, occupancy: Tensor, weights: Tensor) -> Tensor:
-    """occupancy (B, ., .) times weights (B,). A weight of 0 leaves the utterance out, so it gives 0 even for NaN."""
-    weights, result = weights[:, None, None], kernels.empty(occupancy.shape, occupancy)
-    torch.threshold(occupancy, negligible(occupancy.dtype), 0.0, out=result).mul_(weights)
-    if kernels.runs_ahead(weights.device) or not weights.all():
-        result.masked_fill_(weights == 0, 0.0)
-    return result
 
 
 def sweep(px: Tensor, py: Tensor, begin: Tensor | None, lattices: Lattices, output: Output) -> tuple[Tensor, ...]:
@@ -28,59 +19,41 @@ def sweep(px: Tensor, py: Tensor, begin: Tensor | None, lattices: Lattices, outp
 
 class _LogSumOfPaths(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, px: Tensor, py: Tensor, begin: Tensor | None, lattices: Lattices, output: Output) -> Any:
+    def forward(
+        ctx: Any, px: Tensor, py: Tensor, begin: Tensor | None, lattices: Lattices, output: Output, sign: float
+    ) -> Any:
         total, px_grad, py_grad = sweep(px.detach(), py.detach(), begin, lattices, output)
-        ctx.kernels = lattices.kernels
+        ctx.kernels, ctx.sign = lattices.kernels, sign
         ctx.save_for_backward(px_grad, py_grad)
         ctx.mark_non_differentiable(px_grad, py_grad)
         ctx.set_materialize_grads(False)
-        return total.to(py.dtype), px_grad, py_grad
+        return torch.mul(total, sign, out=py.new_empty(total.shape)), px_grad, py_grad
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, total_grad: Tensor | None, *_: None) -> Any:
         if total_grad is None:
-            return (None,) * 5
-        return *(weigh(ctx.kernels, occupancy, total_grad) for occupancy in ctx.saved_tensors), None, None, None
+            return (None,) * 6
+        return *(ctx.kernels.weigh(x, total_grad, ctx.sign) for x in ctx.saved_tensors), None, None, None, None
 
 
 def log_sum_of_paths(
-    px: Tensor, py: Tensor, begin: Tensor | None, lattices: Lattices, occupancy: bool
+    px: Tensor, py: Tensor, begin: Tensor | None, lattices: Lattices, occupancy: bool, sign: float = 1.0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The total (B,), and the arcs' occupancies, which mean nothing unless asked for."""
+    """`sign` times the total (B,), and the arcs' occupancies, which mean nothing unless asked for."""
     occupancy = occupancy or (torch.is_grad_enabled() and (px.requires_grad or py.requires_grad))
-    return _LogSumOfPaths.apply(px, py, begin, lattices, Output.OCCUPANCY if occupancy else Output.TOTAL)
-
-
-def constrain(px: Tensor, py: Tensor, lattices: Lattices) -> Tensor:
-    """In the constrained type a token also pays for the blank after it. A band's top row has no such blank."""
-    return px[:, : py.shape[1] - 1] + py[:, 1:] if lattices.rnnt_type == "constrained" else px
-
-
-def penalize_delay(px: Tensor, lattices: Lattices, delay_penalty: float) -> Tensor:
-    """Add delay_penalty * ((T_b - 1) / 2 - t) to the token arcs."""
-    if not 0 <= delay_penalty < math.inf:
-        raise ValueError(f"delay_penalty must be finite and not negative, not {delay_penalty}")
-    if delay_penalty == 0:
-        return px
-    middle = (lattices.boundary[:, 3, None, None].to(px.dtype) - 1) / 2
-    return px + delay_penalty * (middle - torch.arange(px.shape[2], device=px.device))
-
-
-def negate(total: Tensor, lattices: Lattices) -> Tensor:
-    """The loss. An utterance without frames has no path, even if it has no tokens either."""
-    if all(span.t0 < span.t1 for span in lattices.spans):
-        return -total
-    return (-total).masked_fill(lattices.boundary[:, 1] == lattices.boundary[:, 3], math.inf)
+    return _LogSumOfPaths.apply(px, py, begin, lattices, Output.OCCUPANCY if occupancy else Output.TOTAL, sign)
 
 
 def lattice_losses(
     px: Tensor, py: Tensor, begin: Tensor | None, lattices: Lattices, delay_penalty: float, occupancy: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each utterance's loss (B,), with `log_sum_of_paths`'s occupancies."""
-    px = penalize_delay(px, lattices, delay_penalty)
-    total, px_grad, py_grad = log_sum_of_paths(px, py, begin, lattices, occupancy)
-    return negate(total, lattices), px_grad, py_grad
+    px = penalize_delay(px, lattices.boundary, check_delay_penalty(delay_penalty))
+    losses, px_grad, py_grad = log_sum_of_paths(px, py, begin, lattices, occupancy, sign=-1.0)
+    if any(span.t0 == span.t1 for span in lattices.spans):  # without frames there is no path, even without tokens
+        losses = losses.masked_fill(lattices.boundary[:, 1] == lattices.boundary[:, 3], math.inf)
+    return losses, px_grad, py_grad
 
 
 def mutual_information_recursion(
@@ -111,7 +84,7 @@ class _Contribution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, None, *(weigh(ctx.kernels, occupancy, grad) for occupancy in ctx.saved_tensors), None, None
+        return None, None, *(ctx.kernels.weigh(occupancy, grad) for occupancy in ctx.saved_tensors), None, None
 
 
 def joint_mutual_information_recursion(

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from icefall_stable.losses.kernels.layout import NEVER, NO_TOKEN, PADDING, NodeOutput, Output, to_band
+from icefall_stable.losses.kernels.layout import NEVER, NO_TOKEN, PADDING, NodeBand, NodeOutput, Output, to_band
 from icefall_stable.losses.kernels.reference import Kernels, SimpleJoiner
 
 B, T, S, V, R = 2, 9, 4, 37, 3
@@ -28,7 +28,11 @@ def find_mismatch(kernels: Kernels, device: torch.device) -> str | None:
     """The first of `kernels` that is wrong on `device`, if any."""
     for dtype, rnnt_type, activation, tolerance in _CASES:
         expected, found = (
-            chain(_lattice_kernels(*setting, rnnt_type) if rnnt_type else (), _joiner_kernels(*setting, activation))
+            chain(
+                _joiner_kernels(*setting, activation),
+                _simple_kernels(*setting, rnnt_type == "regular"),
+                _lattice_kernels(*setting, rnnt_type) if rnnt_type else (),
+            )
             for setting in ((Kernels(), torch.device("cpu"), torch.float64), (kernels, device, dtype))
         )
         for (name, results), (_, wanted) in zip(found, expected, strict=True):
@@ -38,6 +42,23 @@ def find_mismatch(kernels: Kernels, device: torch.device) -> str | None:
     return None
 
 
+def _exact_values(device: torch.device, *shape: int) -> Tensor:
+    """Numbers from -2 to 2 that every dtype holds."""
+    return torch.randint(-128, 128, shape, generator=torch.Generator().manual_seed(0)).to(device) / 64
+
+
+def _simple_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, regular: bool) -> Results:
+    tokens, boundary = (torch.tensor(x).to(device) for x in (_TOKENS, _BOUNDARY))
+    wide = torch.promote_types(dtype, torch.float32)
+    am, lm = _exact_values(device, B, T + S + 1, V).to(dtype if kernels.reads_half else wide).split([T, S + 1], dim=1)
+    joiner = SimpleJoiner(am.contiguous(), lm.contiguous(), tokens, boundary, 0, regular, 0.75)
+    px, py, *saved = kernels.smoothed_arcs(joiner, 0.25)
+    yield "simple_arcs", (px, py)
+    arc_grads = (_exact_values(device, *x.shape).to(wide) for x in (px, py))
+    am_grad, lm_grad, second_term = kernels.smoothed_arcs_grad(joiner, 0.25, saved, *arc_grads)
+    yield "simple_arcs_grad", (am_grad, lm_grad if second_term is None else lm_grad + second_term)
+
+
 def _lattice_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, rnnt_type: str) -> Results:
     generator = torch.Generator().manual_seed(0)
 
@@ -45,14 +66,12 @@ def _lattice_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype,
         return torch.randn(shape, generator=generator, dtype=torch.float32).to(device, dtype)
 
     tokens, boundary, labels, widths = (torch.tensor(x).to(device) for x in (_TOKENS, _BOUNDARY, _CTC_LABELS, [R, 2]))
-    am, lm, regular = normal(B, T, V), normal(B, S + 1, V), rnnt_type == "regular"
-    joiner = SimpleJoiner(am, lm, tokens, boundary, 0, regular, 0.75)
-    px, py, normalizer = kernels.simple_arcs(joiner, normal(B, S + 1), normal(B, S + 1))
-    yield "simple_arcs", (px, py)
+    regular, weights = rnnt_type == "regular", normal(B)
+    px, py = normal(B, S, T + regular), normal(B, S + 1, T)
     total, px_grad, py_grad = kernels.lattice(px, py, None, boundary, S, regular, Output.OCCUPANCY)
     shares = kernels.lattice(px, py, None, boundary, S, regular, Output.SHARES)[1:]
     yield "lattice", (total, px_grad, py_grad)
-    yield "simple_arcs_grad", kernels.simple_arcs_grad(joiner, normalizer, px_grad, py_grad)
+    yield "weigh", (kernels.weigh(py_grad, weights, -1.0),)
     yield "search_bounds", (kernels.search_bounds(*shares, boundary, widths, R, rnnt_type),)
     begin = kernels.window_bounds(px_grad, py_grad, boundary, widths, R, legacy=False)
     yield "window_bounds", (begin,)
@@ -64,18 +83,23 @@ def _lattice_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype,
         yield "duration_lattice", kernels.duration_lattice(scores, boundary, durations, 0.05, output)
     yield "ctc", kernels.ctc(normal(B, T, 2 * S + 1), labels, boundary)
     starts = torch.tensor([0, R * 9, R * 9 + 2 * 6]).to(device)
-    yield "band_nodes", kernels.band_nodes(begin, tokens, boundary, starts, widths, R, R * 9 + 2 * 6)
+    nodes = kernels.band_nodes(begin, tokens, boundary, starts, widths, R, N := R * 9 + 2 * 6)
+    yield "band_nodes", nodes
+    band = NodeBand(nodes[-1], begin, boundary, S, R, rnnt_type, 0.1)
+    losses, arc_grads = kernels.node_lattice(normal(N), normal(N), band, with_gradients=True)
+    yield "node_lattice", (losses, arc_grads)
+    yield "weigh_nodes", kernels.weigh_nodes(normal(2, N), weights, nodes[0], nodes[1])
 
 
 def _joiner_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, activation: str) -> Results:
     """`dtype` is that of the matrix products. The inputs are exact in any of them."""
     tokens, wide = torch.tensor(_TOKENS).flatten().to(device), torch.promote_types(dtype, torch.float32)
-    N, generator = len(tokens), torch.Generator().manual_seed(0)
-    values = torch.randint(-128, 128, (4, N, V), generator=generator).to(device) / 64
+    values = _exact_values(device, 4, N := len(tokens), V)
     (am, lm), (logits, hidden_grad) = values[:2].to(wide), values[2:].to(dtype)
     lm_rows = torch.arange(N).to(device)
     am_rows, out = lm_rows % 4 - 1, kernels.empty((N, V), logits)
 
+    yield "output_layer", kernels.output_layer(am, lm[:, 0], N + 2, dtype)
     kernels.joiner_hidden(am, lm, am_rows, lm_rows, out, activation)
     yield "joiner_hidden", (out,)
     token_arcs, blank_arcs, normalizer = kernels.row_arcs(logits, tokens, 0)

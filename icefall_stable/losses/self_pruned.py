@@ -78,7 +78,7 @@ def _sketch(
     """The scores (B, T, S + 1, 2 + D) under each utterance's own vocabulary. The padding is left as it comes."""
     (am, lm, weight, bias), kernels = inputs, lattices.kernels
     (B, T, J), P, device = am.shape, lattices.S + 1, am.device
-    scores = kernels.empty((B, T, P, 2 + D), am)
+    scores = kernels.empty((B, T, P, 2 + D), weight)
     if B == 0:
         return scores
     vocabularies, tokens, sizes = _own_tokens(symbols, lattices)
@@ -97,7 +97,7 @@ def _sketch(
             kernels.joiner_hidden(am.flatten(0, 1), lm.flatten(0, 1), am_at, lm_at, hidden, activation)
             logits = torch.baddbmm(own_bias, hidden.unflatten(0, (len(out), -1)), own_weight).flatten(0, 1)
             token_arcs, blank_arcs, _ = kernels.row_arcs(logits[:, D:], token_at, 0)
-            out.copy_(torch.cat([token_arcs[:, None], blank_arcs[:, None], logits[:, :D].to(am)], dim=1).view_as(out))
+            out.copy_(torch.cat([token_arcs[:, None], blank_arcs[:, None], logits[:, :D].to(out)], dim=1).view_as(out))
     return scores
 
 
@@ -124,7 +124,7 @@ def _choose_nodes(priority: Tensor, lattices: Lattices, widths: list[int]) -> No
 def _band_recursion(
     moves: Moves, lattices: Lattices, arcs: list[Tensor], slots: Tensor, group: slice, with_gradients: bool
 ) -> tuple[Tensor, Tensor]:
-    """See `fused.Recursion`."""
+    """See `joiner.Recursion`."""
     lattices, at_nodes = lattices[group], torch.column_stack(arcs)
     scores = at_nodes.new_full((len(lattices.spans), lattices.T, lattices.S + 1, at_nodes.shape[1]), NEVER)
     slots = slots - group.start * lattices.T * (lattices.S + 1)
@@ -134,11 +134,10 @@ def _band_recursion(
 
 
 def _check(
-    inputs: list[Tensor], bias: Tensor | None, symbols: Tensor, boundary: Tensor | None, blank: int, moves: Moves
-) -> tuple[list[Tensor], Tensor, Lattices]:
-    """From am, lm and weight: `check_joiner`'s inputs, the symbols on the host, and the batch."""
-    am, lm, weight = inputs
-    inputs = check_joiner(am, lm, weight, bias, symbols)
+    inputs: list[Tensor], symbols: Tensor, boundary: Tensor | None, blank: int, moves: Moves
+) -> tuple[Tensor, Lattices]:
+    """For `check_joiner`'s inputs: the symbols on the host, and the batch."""
+    am, _, weight, _ = inputs
     (B, T, _), S, D = am.shape, symbols.shape[1], len(moves.durations)
     if len(weight) <= D:
         raise ValueError(f"weight must have a row for blank, each token and each of {D} durations, not {len(weight)}")
@@ -146,7 +145,7 @@ def _check(
     check_shape("boundary", boundary, B=B, fields=4)
     symbols, boundary = move_together(HOST, symbols=symbols, boundary=boundary)
     rest: dict[str, Any] = {"symbols": symbols, "blank": blank, "vocab_size": len(weight) - D}
-    return inputs, symbols, check_lattices((B, S, T), am.device, boundary, "regular", **rest)
+    return symbols, check_lattices((B, S, T), am.device, boundary, "regular", **rest)
 
 
 @without_autocast
@@ -182,7 +181,8 @@ def self_pruned_loss(
         reduction: "none", "sum", or "mean" over the utterances.
     """
     moves = check_moves(durations, sigma)
-    inputs, symbols, lattices = _check([am, lm, weight], bias, symbols, boundary, termination_symbol, moves)
+    inputs = check_joiner(am, lm, weight, bias, symbols, product_dtype)
+    symbols, lattices = _check(inputs, symbols, boundary, termination_symbol, moves)
     dtype, widths = check_products(inputs, activation, product_dtype), band_widths(lattices, s_range)
     scores = _sketch(inputs, symbols, lattices, D := len(moves.durations), activation, dtype)
     nodes = _choose_nodes(moves.sweep(scores, lattices, NodeOutput.PRIORITY)[1], lattices, widths)
@@ -206,8 +206,9 @@ def describe_band(
     product_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
     """For pictures, from `self_pruned_loss`'s arguments: the sketch's occupancy (B, T, S + 1) and the band's mask."""
-    moves, (*rest, bias) = check_moves(durations, 0.0), joiner_inputs
-    inputs, symbols, lattices = _check(rest, bias, symbols, boundary, termination_symbol, moves)
+    moves, (am, lm, weight, bias) = check_moves(durations, 0.0), joiner_inputs
+    inputs = check_joiner(am, lm, weight, bias, symbols, product_dtype)
+    symbols, lattices = _check(inputs, symbols, boundary, termination_symbol, moves)
     dtype = check_products(inputs, activation, product_dtype)
     scores = _sketch(inputs, symbols, lattices, len(moves.durations), activation, dtype)
     gradient, priority = (moves.sweep(scores, lattices, x)[1] for x in (NodeOutput.GRADIENT, NodeOutput.PRIORITY))

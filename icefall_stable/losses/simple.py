@@ -9,48 +9,50 @@ from torch.autograd.function import once_differentiable
 
 from icefall_stable.losses.inputs import (
     Lattices,
-    as_floats,
     check_lattices,
     check_shape,
     reduce_losses,
+    wide_dtype,
     without_autocast,
 )
-from icefall_stable.losses.kernels.layout import PADDING
+from icefall_stable.losses.kernels.layout import HALF_DTYPES, PADDING, constrain
 from icefall_stable.losses.kernels.reference import SimpleJoiner
-from icefall_stable.losses.pruned import row_arcs
-from icefall_stable.losses.recursion import constrain, lattice_losses
+from icefall_stable.losses.recursion import lattice_losses
 
 _LEAST_SCALE = 1e-20  # stands for 0, which would turn an impossible arc's -inf into NaN
 
 
-class _SimpleArcs(torch.autograd.Function):
+class _SmoothedArcs(torch.autograd.Function):
+    """lm comes twice, once for each term of its gradient."""
+
     @staticmethod
-    def forward(
-        ctx: Any, am: Tensor, lm: Tensor, token_offset: Tensor, blank_offset: Tensor, lattices: Lattices, scale: float
-    ) -> Any:
-        ctx.kernels = lattices.kernels
+    def forward(ctx: Any, am: Tensor, lm: Tensor, _: Tensor, lattices: Lattices, scale: float, lm_scale: float) -> Any:
+        ctx.kernels, ctx.lm_scale, am, lm = lattices.kernels, lm_scale, am.contiguous(), lm.contiguous()
         ctx.settings = (lattices.tokens, lattices.boundary, lattices.blank, lattices.regular, scale)
-        px, py, normalizer = ctx.kernels.simple_arcs(SimpleJoiner(am, lm, *ctx.settings), token_offset, blank_offset)
-        ctx.save_for_backward(am, lm, normalizer)
+        px, py, *saved = ctx.kernels.smoothed_arcs(SimpleJoiner(am, lm, *ctx.settings), lm_scale)
+        ctx.save_for_backward(am, lm, *saved)
         return px, py
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, px_grad: Tensor, py_grad: Tensor) -> Any:
-        am, lm, normalizer = ctx.saved_tensors
+        am, lm, *saved = ctx.saved_tensors
         joiner = SimpleJoiner(am, lm, *ctx.settings)
-        return *ctx.kernels.simple_arcs_grad(joiner, normalizer, px_grad, py_grad), None, None
+        return *ctx.kernels.smoothed_arcs_grad(joiner, ctx.lm_scale, saved, px_grad, py_grad), None, None, None
 
 
 def check_simple(
     lm: Tensor, am: Tensor, symbols: Tensor, blank: int, boundary: Tensor | None, rnnt_type: str, prefix: str = ""
 ) -> tuple[Tensor, Tensor, Lattices]:
-    """Return lm and am in the dtype to compute in, and the batch. Errors put `prefix` before their names."""
+    """Return lm and am in a dtype that the kernels read, and the batch. Errors put `prefix` before their names."""
     B, T, V = check_shape(prefix + "am", am, B=None, T=None, V=None)
     S = check_shape("symbols", symbols, B=B, S=None)[1]
     check_shape(prefix + "lm", lm, B=B, S1=S + 1, V=V)
-    am, lm = as_floats(**{prefix + "am": am, prefix + "lm": lm})
-    return lm, am, check_lattices((B, S, T), am.device, boundary, rnnt_type, symbols=symbols, blank=blank, vocab_size=V)
+    dtype = wide_dtype(**{prefix + "am": am, prefix + "lm": lm})
+    lattices = check_lattices((B, S, T), am.device, boundary, rnnt_type, symbols=symbols, blank=blank, vocab_size=V)
+    if lattices.kernels.reads_half and am.dtype == lm.dtype and am.dtype in HALF_DTYPES:
+        return lm, am, lattices
+    return lm.to(dtype), am.to(dtype), lattices
 
 
 def smoothed_arcs(
@@ -62,15 +64,15 @@ def smoothed_arcs(
             "lm_only_scale and am_only_scale must not be negative, and must sum to at most 1, "
             f"not {lm_only_scale} and {am_only_scale}"
         )
-    am = am.contiguous()
-    no_offsets = [] if lm_only_scale and not am_only_scale else [am.new_zeros(lattices.tokens.shape)] * 2
-    offsets = [lm_only_scale * x for x in row_arcs(lm, lattices.tokens, lattices)] if lm_only_scale else no_offsets
-    px, py = _SimpleArcs.apply(am, lm, *offsets, lattices, max(1 - lm_only_scale - am_only_scale, _LEAST_SCALE))
+    if am_only_scale > 0 and am.dtype in HALF_DTYPES:  # each then has several gradients, whose sum is rounded once
+        am, lm = am.float(), lm.float()
+    am, scale = am.contiguous(), max(1 - lm_only_scale - am_only_scale, _LEAST_SCALE)
+    px, py = _SmoothedArcs.apply(am, lm, lm, lattices, scale, lm_only_scale)
     if am_only_scale > 0:
         unigram = _log_unigram(lm, lattices).expand_as(lm)
-        am_only_px, am_only_py = _SimpleArcs.apply(am, unigram, *no_offsets, lattices, am_only_scale)
+        am_only_px, am_only_py = _SmoothedArcs.apply(am, unigram, unigram, lattices, am_only_scale, 0.0)
         px, py = px + am_only_px, py + am_only_py
-    return constrain(px, py, lattices), py
+    return constrain(px, py, lattices.rnnt_type), py
 
 
 def _log_unigram(lm: Tensor, lattices: Lattices) -> Tensor:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from icefall_stable.losses.bounds import BOUNDS, band_widths, choose_band
 from icefall_stable.losses.fused import band_loss, check_joiner
-from icefall_stable.losses.inputs import check_choice, check_shape, without_autocast
-from icefall_stable.losses.recursion import lattice_losses, penalize_delay
+from icefall_stable.losses.inputs import check_choice, check_delay_penalty, check_shape, without_autocast
+from icefall_stable.losses.kernels.layout import penalize_delay
+from icefall_stable.losses.recursion import lattice_losses
 from icefall_stable.losses.simple import check_simple, smoothed_arcs
 
 
@@ -54,7 +55,7 @@ def transducer_losses(
         expect_pruned_grad: False saves time while the pruned loss has a weight of 0. It changes no result.
     """
     check_choice("bounds", bounds, BOUNDS)
-    joiner = check_joiner(am, lm, weight, bias, symbols)
+    joiner = check_joiner(am, lm, weight, bias, symbols, product_dtype)
     check_shape("simple_am", simple_am, B=len(am), T=am.shape[1], V=len(weight))
     if simple_am.device != am.device:
         raise ValueError(f"simple_am is on {simple_am.device}, but am is on {am.device}")
@@ -63,7 +64,7 @@ def transducer_losses(
     )
 
     px, py = smoothed_arcs(simple_lm, simple_am, lattices, lm_only_scale, am_only_scale)
-    px = penalize_delay(px, lattices, delay_penalty)
+    px = penalize_delay(px, lattices.boundary, check_delay_penalty(delay_penalty))
     simple, px_grad, py_grad = lattice_losses(px, py, None, lattices, 0.0, occupancy=True)
     band = choose_band(bounds, (px, py), (px_grad, py_grad), lattices, band_widths(lattices, s_range))
     del px, py

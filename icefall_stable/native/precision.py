@@ -16,6 +16,13 @@ def exact_product(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
 
+def write_exact_products(*batches: tuple[Tensor, Tensor, Tensor]) -> None:
+    """`out = exact_product(left, right)` for each (left, right, out), all batched. It costs the host less."""
+    with _switching, _without_tf32():
+        for left, right, out in batches:
+            torch.bmm(left, right, out=out)  # autocast leaves a product with `out` alone
+
+
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """torch has an old switch and a new one, and refuses to read the old once the new has overruled it."""

@@ -66,13 +66,13 @@ def test_a_loss_waits_only_to_fetch_integers(loss, integers_on, waits):
 
 def test_a_step_has_few_launches_and_only_half_precision_products():
     counts = count(both_losses(product_dtype=torch.float16))
-    assert counts.total_launches <= 76, counts.launches
+    assert counts.total_launches <= 36, counts.launches
     assert {kind for _, kind in counts.flops} == {"float16", EXACT}  # the simple loss's, which its own tests count
 
 
 def test_the_self_pruned_loss_has_few_launches_and_only_half_precision_products():
     counts = count(with_durations(product_dtype=torch.float16))
-    assert counts.total_launches <= 120, counts.launches
+    assert counts.total_launches <= 100, counts.launches
     assert {kind for _, kind in counts.flops} == {"float16"}
 
 

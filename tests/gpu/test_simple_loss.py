@@ -49,8 +49,8 @@ def test_only_a_node_that_underflows_takes_an_exponential_for_each_token(simulat
         loss_and_gradients(*problem(disagreements), "cuda")
         return count() - before
 
-    of_rows, nodes = 2 * B * (T + S + 1) * V, B * (S + 1) * T
-    assert of_rows <= exponentials(0) <= of_rows + 2 * nodes  # the lattice takes one or two for each node
+    of_rows, nodes = B * (T + S + 1) * V, B * (S + 1) * T
+    assert of_rows <= exponentials(0) <= of_rows + 2 * nodes  # the lattice takes one for each position and step
     assert 3 * (S + 1) * V <= exponentials(3) - of_rows <= 3 * 3 * (S + 1) * V + 2 * nodes
 
 
@@ -59,10 +59,10 @@ def tf32_rounds(monkeypatch):
     """The simulated device then keeps 11 bits of each factor where TF32 is allowed, as a real one does."""
     from tests import simulated_gpu
 
-    def product(*factors):
+    def product(*factors, **options):
         if torch.backends.cuda.matmul.fp32_precision == "tf32":
             factors = [(x.view(torch.int32) & -(2**13)).view(torch.float32) for x in factors]
-        return torch.bmm(*factors)
+        return torch.bmm(*factors, **options)
 
     if simulated_gpu.active:
         from tests.simulated_gpu.tensor import aten, gpu_only

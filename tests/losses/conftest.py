@@ -2,16 +2,19 @@
 
 import importlib
 import os
+import struct
 from pathlib import Path
 
 import pytest
 import torch
 
 from icefall_stable import losses
+from icefall_stable.losses.kernels.cuda import CudaKernels
 from icefall_stable.losses.kernels.k2_recursion import K2Kernels
-from icefall_stable.losses.kernels.native import NativeKernels
+from icefall_stable.losses.kernels.native import NativeKernels, contiguous
 from icefall_stable.losses.kernels.reference import Kernels
 from icefall_stable.native import build, library
+from icefall_stable.native.gpu import DTYPE_CODES
 from tools import build_native
 
 EMULATION_FLAGS = [f"-I{Path(__file__).parent / 'emulation'}", "-U_FORTIFY_SOURCE", "-fno-openmp", "-x", "c++"]
@@ -70,6 +73,16 @@ def emulated_library(tmp_path_factory):
     return library.Library(path, build.CUDA)
 
 
+class EmulatedKernels(CudaKernels):
+    """The CUDA source, compiled for the host, on the host's tensors."""
+
+    def _run(self, name, like, *fields):
+        kept = contiguous(fields)
+        values = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in kept]
+        layout = "".join("d" if isinstance(x, float) else "q" for x in values)
+        self.library.call_packed(name, struct.pack("qqQ" + layout, DTYPE_CODES[like.dtype], 0, 0, *values))
+
+
 class OnDevice:
     """The package's functions, run on `device`, with arguments and results on the CPU."""
 
@@ -104,11 +117,12 @@ def api(request):
         request.getfixturevalue("k2")
         return OnDevice(K2Kernels(poison=True), device)
     if request.param == "cuda":
-        return OnDevice(NativeKernels(library.open_library("losses", build.CUDA), poison=True), device)
-    opened = request.getfixturevalue("cpu_library" if request.param == "native" else "emulated_library")
-    if request.param == "emulated":
-        opened.call("set_schedule", SHUFFLED, 0, 1 << 20)
-    return OnDevice(NativeKernels(opened, poison=True), device)
+        return OnDevice(CudaKernels(library.open_library("losses", build.CUDA), poison=True), device)
+    if request.param == "native":
+        return OnDevice(NativeKernels(request.getfixturevalue("cpu_library"), poison=True), device)
+    opened = request.getfixturevalue("emulated_library")
+    opened.call("set_schedule", SHUFFLED, 0, 1 << 20)
+    return OnDevice(EmulatedKernels(opened, poison=True), device)
 
 
 @pytest.fixture

@@ -2,14 +2,14 @@
 
 import math
 import re
+import struct
 
 import pytest
 import torch
 
-from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.losses.kernels.reference import Kernels
 from icefall_stable.native import build, library, nvcc
-from tests.losses.conftest import ASCENDING, DESCENDING, SHUFFLED, OnDevice, require
+from tests.losses.conftest import ASCENDING, DESCENDING, SHUFFLED, EmulatedKernels, OnDevice, require
 from tests.losses.oracle import assert_close, every_kernel, make_problem
 from tools import build_native
 
@@ -23,7 +23,7 @@ BARRIERS = [
 CPU = torch.device("cpu")
 
 
-class InBoundsKernels(NativeKernels):
+class InBoundsKernels(EmulatedKernels):
     """Integer memory starts as 0, so that a kernel broken on purpose gives wrong answers and does not crash."""
 
     def empty(self, shape, like, dtype=None):
@@ -50,7 +50,7 @@ def check():
 @pytest.mark.parametrize(("order", "most_blocks"), [(ASCENDING, 1 << 20), (DESCENDING, 1), (SHUFFLED, 3)])
 def test_results_do_not_depend_on_the_schedule(emulated_library, check, order, most_blocks):
     emulated_library.call("set_schedule", order, 1, most_blocks)
-    check(NativeKernels(emulated_library, poison=True))
+    check(EmulatedKernels(emulated_library, poison=True))
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)
@@ -77,6 +77,6 @@ def test_nvcc_builds_a_library_with_every_entry_point(tmp_path, monkeypatch):
     assert len(on_cpu) == 12
     for name in on_cpu:
         with pytest.raises(RuntimeError, match="wrong arguments"):
-            compiled.call(name, None, 0, 0)
-    with pytest.raises(RuntimeError, match="use_stream: "):  # the runtime's own error, with or without a driver
-        compiled.call("use_stream", 10**6, None)
+            compiled.call_packed(name, b"")
+    with pytest.raises(RuntimeError, match=r"ctc: (?!wrong)"):  # the runtime's own error, with or without a driver
+        compiled.call_packed("ctc", struct.pack("12q", 0, 10**6, *[0] * 10))

@@ -55,7 +55,7 @@ def test_a_wide_band_gives_the_whole_loss(api, durations):
 @pytest.mark.parametrize("weights", [None, [1.0, 0.0, -2.0]])
 @pytest.mark.parametrize("chunk_nodes", [7, 100, 1000])
 def test_a_narrow_band_gives_the_loss_of_its_paths(api, bands, monkeypatch, durations, weights, chunk_nodes):
-    monkeypatch.setattr(joiner, "chunk_nodes", lambda *_: chunk_nodes)
+    monkeypatch.setattr(joiner, "chunk_nodes", lambda *_, **__: chunk_nodes)
     p = make_problem([(7, 12), (4, 9), (5, 6)], durations, vocab_size=19, blank=3)
     found = oracle.self_pruned(api, p, 3, weights)
     assert bands[0].sum((1, 2)).tolist() == [36, 27, 18]
@@ -266,7 +266,7 @@ def test_unused_nodes_cost_no_backward_work(api):
 
 
 def test_no_tensor_of_the_whole_lattice_has_a_wide_row(api, monkeypatch):
-    monkeypatch.setattr(joiner, "chunk_nodes", lambda *_: 64)
+    monkeypatch.setattr(joiner, "chunk_nodes", lambda *_, **__: 64)
     p, sizes = make_problem([(19, 30), (15, 22)], vocab_size=50), []
     p = p.replace(**{name: getattr(p, name).repeat_interleave(6, -1) for name in ("am", "lm", "weight")})
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from icefall_stable import losses
-from icefall_stable.losses import fused, joiner
+from icefall_stable.losses import joiner
 from tests import simulated_gpu
 from tests.losses.oracle import TYPES, assert_close, loss_inputs, make_problem, with_gradients
 
@@ -102,10 +102,10 @@ def test_the_error_of_tf32_products(api, confident, request):
 
 
 @pytest.mark.parametrize("api", ["emulated"], indirect=True)
-@pytest.mark.parametrize(("kept_bytes", "count"), [(1 << 20, 3), (0, 4)])
+@pytest.mark.parametrize(("chunk_nodes", "count"), [(39, 3), (38, 3 + 4)])
 @needs_halves
-def test_a_gpu_gets_few_products_in_half_precision_with_aligned_rows(api, monkeypatch, kept_bytes, count):
-    monkeypatch.setattr(fused, "KEPT_GPU_LOGITS_BYTES", kept_bytes)
+def test_a_gpu_gets_few_products_in_half_precision_with_aligned_rows(api, monkeypatch, chunk_nodes, count):
+    monkeypatch.setattr(joiner, "chunk_nodes", lambda *_, **__: chunk_nodes)  # of 39; only the last piece is kept
     p = make_problem([(5, 9), (2, 4)], vocab_size=21)
     p = p.replace(am=p.am[..., :16], lm=p.lm[..., :16], weight=p.weight[:, :16])
     with Products() as products:
@@ -125,6 +125,28 @@ def test_nan_stays_in_its_utterance_in_many_pieces(api, monkeypatch, dtype, acti
     found = fused_loss(api, spoiled, weights, activation=activation, product_dtype=dtype)
     assert found[0].isnan().tolist() == [False, True, False]
     assert_close(found[1:], plain_loss(p, activation, weights)[1:], 2e-2 if dtype else 2e-5)
+
+
+@pytest.mark.parametrize("width", [16, 13])
+@pytest.mark.parametrize("dtype", HALVES)
+@needs_halves
+def test_inputs_in_the_products_dtype_give_what_their_wide_copies_do(api, dtype, width):
+    p = make_problem([(5, 9), (2, 4)], vocab_size=21)
+    p = p.replace(am=p.am[..., :width].to(dtype), lm=p.lm[..., :width].to(dtype), weight=p.weight[:, :width])
+    found, expected = (fused_loss(api, x, [1.0, -2.0], product_dtype=dtype) for x in (p, p.cast(torch.float32)))
+    assert [x.dtype for x in found] == [torch.float32, dtype, dtype, torch.float32, torch.float32]
+    assert_close(found[1:3], expected[1:3], torch.finfo(dtype).eps)
+    assert_close([found[0], *found[3:]], [expected[0], *expected[3:]], 1e-6)
+
+
+def test_deterministic_mode_gives_the_same_bits_each_time(api, confident, request, monkeypatch):
+    p, expected = confident
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    request.addfinalizer(partial(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled()))
+    torch.use_deterministic_algorithms(True)
+    found = fused_loss(api, p)
+    assert_close(found, expected["tanh"])
+    assert_close(found, fused_loss(api, p), 0.0)
 
 
 @needs_halves

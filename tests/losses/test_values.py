@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -74,7 +75,7 @@ def test_several_tiles_and_vectors(api, reference, rnnt_type):
 
 
 @pytest.mark.parametrize("api", NATIVE, indirect=True)
-@pytest.mark.parametrize("sizes", [(1100, 3), (3, 2500)])
+@pytest.mark.parametrize("sizes", [(1100, 3), (300, 9), (3, 2500)])
 def test_long_lattices_keep_float32_accuracy(api, reference, sizes):
     (S, T), generator = sizes, torch.Generator().manual_seed(0)
     arcs = [torch.randn(1, *shape, generator=generator) - 6 for shape in ((S, T + 1), (S + 1, T))]
@@ -186,6 +187,20 @@ def test_transducer_losses_equal_their_parts(api, bounds, rnnt_type):
     for expected in (True, False):
         found = oracle.with_gradients(lambda x, e=expected: both(x, expect_pruned_grad=e).pruned, inputs)
         assert_close(found, expect("fused", banded))
+
+
+@pytest.mark.parametrize("std", [1.0, 40.0], ids=["products", "underflow"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_transcripts_that_repeat_tokens_and_hold_blank(api, reference, dtype, std):
+    p = make_problem([(35, 6), (9, 5)], vocab_size=8, blank=2, std=std).cast(dtype)
+    p = p.replace(symbols=p.symbols % 3)
+
+    def loss(losses, inputs):
+        return losses.rnnt_loss_smoothed(*inputs, p.symbols, 2, 0.25, 0.0, p.boundary, reduction="none")
+
+    found = oracle.with_gradients(partial(loss, api), [p.lm, p.am])
+    expected = oracle.with_gradients(partial(loss, reference), [p.lm.double(), p.am.double()])
+    assert_close(found, expected, max(1e-5 * std, torch.finfo(dtype).eps / 2))
 
 
 def test_autocast_changes_nothing(api):

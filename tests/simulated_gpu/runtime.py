@@ -111,7 +111,7 @@ def _emulate_libraries(emulated_library):
         return real_call(self, name, *args)
 
     def run(self, name, *fields, **options):
-        _check_pointers(name, fields, self.is_cuda)
+        _check_pointers(name, fields, on_gpu=False)
         return real_run(self, name, *fields, **options)
 
     library.open_library, library.Library.call, NativeKernels._run = open_library, call, run

@@ -6,6 +6,7 @@ row r of frame t is position `begin[b, t] + r`. A `boundary` row is (s0, t0, s1,
 
 import enum
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +39,18 @@ class NodeOutput(enum.IntEnum):
     TOTAL = 0  # nothing
     GRADIENT = 1  # the total's, for each of the node's scores; 0 if its occupancy is negligible
     PRIORITY = 2  # its log-occupancy, but +inf along one whole path, or at the broken nodes if there are any
+
+
+class NodeBand(NamedTuple):
+    """A band of `rows` rows, whose arcs are listed node by node."""
+
+    slots: Tensor  # (N,): each node's index into (B, rows, T), in the order utterance, frame, position
+    begin: Tensor
+    boundary: Tensor
+    S: int
+    rows: int
+    rnnt_type: str
+    delay_penalty: float
 
 
 def negligible(dtype: torch.dtype) -> float:
@@ -74,6 +87,19 @@ def real_arcs(px: Tensor, py: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]
     regular = px.shape[2] - py.shape[2]
     tokens = between(s0, s1, px.shape[1])[:, :, None] & between(t0, t1 + regular, px.shape[2])[:, None]
     return tokens, between(s0, s1 + 1, py.shape[1])[:, :, None] & real_frames(boundary, py.shape[2])[:, None]
+
+
+def constrain(px: Tensor, py: Tensor, rnnt_type: str) -> Tensor:
+    """In the constrained type a token also pays for the blank after it. A band's top row has no such blank."""
+    return px[:, : py.shape[1] - 1] + py[:, 1:] if rnnt_type == "constrained" else px
+
+
+def penalize_delay(px: Tensor, boundary: Tensor, delay_penalty: float) -> Tensor:
+    """Add delay_penalty * ((T_b - 1) / 2 - t) to the token arcs."""
+    if delay_penalty == 0:
+        return px
+    middle = (boundary[:, 3, None, None].to(px.dtype) - 1) / 2
+    return px + delay_penalty * (middle - torch.arange(px.shape[2], device=px.device))
 
 
 def take(values: Tensor, dim: int, index: Tensor, fill: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kernels of the C++ and CUDA libraries, which have one interface: the structs in csrc/*.h."""
+"""The kernels of the C++ library, whose interface is the structs in csrc/*.h. The CUDA library shares most of them."""
 
 import ctypes
 import struct
@@ -19,56 +19,36 @@ from icefall_stable.losses.kernels.layout import (
     rounding_noise,
 )
 from icefall_stable.losses.kernels.reference import Kernels, SimpleJoiner
-from icefall_stable.native import build
+from icefall_stable.native.gpu import DTYPE_CODES, Field
 from icefall_stable.native.library import Library
-from icefall_stable.native.precision import exact_product
-
-Field = Tensor | int | float | None
 
 _EMPTY_ADDRESS = 64  # never read; an empty tensor's own address is null, which would mean "not given"
 _HUGE_PAGES_FROM_BYTES = 4 << 20
-_DTYPE_CODES = {torch.int64: 0, torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
 
 class NativeKernels(Kernels):
-    """Outputs and scratch come from torch's allocator, so on a GPU they are ordered on the caller's stream."""
-
     name = "native"
 
     def __init__(self, library: Library, poison: bool = False) -> None:
         super().__init__(poison)
         self.library = library
-        self.is_cuda = library.level == build.CUDA
-
-    def runs_ahead(self, device: torch.device) -> bool:
-        return self.is_cuda
 
     def empty(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         tensor = super().empty(shape, like, dtype)
-        if not self.is_cuda and (size := tensor.numel() * tensor.element_size()) >= _HUGE_PAGES_FROM_BYTES:
+        if (size := tensor.numel() * tensor.element_size()) >= _HUGE_PAGES_FROM_BYTES:
             self.library.call("advise_huge_pages", tensor, size)
         return tensor
 
     def _lacks(self, dtype: torch.dtype) -> bool:
-        """Only the CUDA kernels read and write half precision."""
-        return dtype in HALF_DTYPES and not self.is_cuda
+        return dtype in HALF_DTYPES and not self.reads_half
 
     def _run(self, name: str, like: Tensor, *fields: Field) -> None:
         """Fill the struct of entry point `name` with `fields`, and run it with the dtype and device of `like`."""
-        # Inputs may have any strides. Outputs are contiguous already. The list keeps copies alive through the call.
-        kept = [field.contiguous() if isinstance(field, Tensor) else field for field in fields]
-        layout = "".join("d" if isinstance(field, float) else "q" for field in kept)
-        packed = struct.pack(layout, *map(_as_number, kept))
+        kept = contiguous(fields)  # which keeps any copies alive through the call
+        packed = struct.pack("".join("d" if isinstance(field, float) else "q" for field in kept), *map(as_number, kept))
         problem = (ctypes.c_int64 * len(kept)).from_buffer_copy(packed)
-        arguments = (ctypes.addressof(problem), len(packed), _DTYPE_CODES[like.dtype])
-        if like.is_cuda:
-            with torch.cuda.device(like.device):
-                self.library.call("use_stream", like.device.index, torch.cuda.current_stream().cuda_stream)
-                self.library.call(name, *arguments)
-        else:
-            if not self.is_cuda:
-                self.library.handle.set_poison_scratch(self.poison)
-            self.library.call(name, *arguments)
+        self.library.handle.set_poison_scratch(self.poison)
+        self.library.call(name, ctypes.addressof(problem), len(packed), DTYPE_CODES[like.dtype])
 
     def lattice(
         self, px: Tensor, py: Tensor, begin: Tensor | None, boundary: Tensor, S: int, regular: bool, output: Output
@@ -98,35 +78,15 @@ class NativeKernels(Kernels):
         am, (B, positions), T = joiner.am, joiner.tokens.shape, joiner.am.shape[1]
         px, py = self.empty((B, positions - 1, T + joiner.regular), am), self.empty((B, positions, T), am)
         normalizer = self.empty((B, positions, T, 2), am)
-        fields: tuple[Field, ...] = (*_joiner_fields(joiner), normalizer)
-        if self.is_cuda:  # the products are torch's, where the CPU's kernel has its own
-            am_exp, lm_exp, *peaks = self._simple_factors(joiner, fields)
-            fields += (am_exp, lm_exp, *peaks, exact_product(lm_exp, am_exp.mT))
-        self._run("simple_arcs", am, *fields, token_offset, blank_offset, px, py)
+        self._run("simple_arcs", am, *joiner_fields(joiner), normalizer, token_offset, blank_offset, px, py)
         return px, py, normalizer
 
     def simple_arcs_grad(
         self, joiner: SimpleJoiner, normalizer: Tensor, px_grad: Tensor, py_grad: Tensor
     ) -> tuple[Tensor, ...]:
-        am, arc_grads = joiner.am, (px_grad.contiguous(), py_grad.contiguous())
-        fields: tuple[Field, ...] = (*_joiner_fields(joiner), normalizer)
-        if self.is_cuda:
-            am_exp, lm_exp, *peaks = self._simple_factors(joiner, fields)  # cheaper to compute again than to keep
-            self._run("simple_weights", am, *fields, *arc_grads, weights := self.empty(py_grad.shape, am))
-            grads = [exact_product(weights.mT, lm_exp), exact_product(weights, am_exp)]
-            fields += (am_exp, lm_exp, *peaks)
-        else:
-            grads = [self.empty(x.shape, am) for x in (am, joiner.lm)]
-        grads += [self.empty(joiner.tokens.shape, am) for _ in range(2)]
-        self._run("simple_arcs_grad", am, *fields, *arc_grads, *grads)
+        grads = [self.empty(x.shape, joiner.am) for x in (joiner.am, joiner.lm, joiner.tokens, joiner.tokens)]
+        self._run("simple_arcs_grad", joiner.am, *joiner_fields(joiner), normalizer, px_grad, py_grad, *grads)
         return tuple(grads)
-
-    def _simple_factors(self, joiner: SimpleJoiner, fields: Sequence[Field]) -> list[Tensor]:
-        """exp(am - peak) and exp(lm - peak), and then the peaks of their rows."""
-        am, lm = joiner.am, joiner.lm
-        factors = [self.empty(shape, am) for shape in (am.shape, lm.shape, am.shape[:2], lm.shape[:2])]
-        self._run("simple_factors", am, *fields, *factors)
-        return factors
 
     def band_nodes(
         self, begin: Tensor, tokens: Tensor, boundary: Tensor, starts: Tensor, widths: Tensor, max_width: int, N: int
@@ -154,12 +114,15 @@ class NativeKernels(Kernels):
         token_grad: Tensor,
         blank_grad: Tensor,
         out: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
         if self._lacks(out.dtype):
             super().row_arcs_grad(logits, normalizer, source, tokens, blank, token_grad, blank_grad, out)
         else:
             inputs = (logits, normalizer, source, tokens, token_grad, blank_grad)
             self._run("row_arcs_grad", out, *inputs, *out.shape, blank, out)
+        if sums is not None:
+            sums += out.sum(0, dtype=sums.dtype)
 
     def joiner_hidden(
         self, am: Tensor, lm: Tensor, am_rows: Tensor, lm_rows: Tensor, out: Tensor, activation: str
@@ -180,8 +143,7 @@ class NativeKernels(Kernels):
         activation: str,
     ) -> None:
         inputs = (hidden, hidden_grad, am_rows, lm_rows)
-        # The CUDA kernel adds atomically, so its order of summation varies.
-        if self._lacks(hidden.dtype) or (self.is_cuda and torch.are_deterministic_algorithms_enabled()):
+        if self._lacks(hidden.dtype):
             super().joiner_hidden_grad(*inputs, am_grad, lm_grad, activation)
         else:
             settings = (*hidden.shape, ACTIVATIONS.index(activation))
@@ -215,14 +177,18 @@ class NativeKernels(Kernels):
         return total, occupancy
 
 
-def _as_number(field: Field) -> int | float:
+def contiguous(fields: Sequence[Field]) -> list[Field]:
+    """Inputs may have any strides. Outputs are contiguous already."""
+    return [field if field is None or isinstance(field, (int, float)) else field.contiguous() for field in fields]
+
+
+def as_number(field: Field) -> int | float:
     if isinstance(field, Tensor):
         return field.data_ptr() or _EMPTY_ADDRESS
     return 0 if field is None else field
 
 
-def _joiner_fields(joiner: SimpleJoiner) -> tuple[Field, ...]:
+def joiner_fields(joiner: SimpleJoiner) -> tuple[Field, ...]:
     B, T, V = joiner.am.shape
     sizes = (B, joiner.lm.shape[1] - 1, T, V, T + joiner.regular)
-    logits = joiner.am.contiguous(), joiner.lm.contiguous()  # once, for all the kernels that read them
-    return *logits, joiner.tokens, joiner.boundary, *sizes, joiner.blank, float(joiner.scale)
+    return joiner.am, joiner.lm, joiner.tokens, joiner.boundary, *sizes, joiner.blank, float(joiner.scale)

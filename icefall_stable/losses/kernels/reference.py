@@ -13,10 +13,13 @@ from icefall_stable.losses.kernels.layout import (
     HALF_DTYPES,
     NEVER,
     PADDING,
+    NodeBand,
     NodeOutput,
     Output,
+    constrain,
     from_band,
     negligible,
+    penalize_delay,
     real_arcs,
     real_frames,
     to_band,
@@ -40,6 +43,7 @@ class Kernels:
     """With `poison`, the test mode, all scratch and output memory starts as NaN; results must not change."""
 
     name = "torch"
+    reads_half = False  # whether am and lm may come in half precision, which saves their copies in float32
 
     def __init__(self, poison: bool = False) -> None:
         self.poison = poison
@@ -80,6 +84,42 @@ class Kernels:
         """The recursion proper, on a whole lattice with no NaN and with -inf in its padding."""
         return reference_recursions.sweep_lattice(px, py, boundary, output)
 
+    def node_lattice(
+        self, token_arcs: Tensor, blank_arcs: Tensor, band: NodeBand, with_gradients: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The losses (B,) of arcs (N,), and their gradients (2, N), or (2, 0) without."""
+        (B, T), boundary, regular = band.begin.shape, band.boundary, band.rnnt_type == "regular"
+        arcs = token_arcs.new_full((2, B, band.rows, T), NEVER)
+        for plane, values in zip(arcs, (token_arcs, blank_arcs), strict=True):
+            plane.view(-1)[band.slots] = values
+        px = penalize_delay(constrain(arcs[0], arcs[1], band.rnnt_type), boundary, band.delay_penalty)
+        output = Output.OCCUPANCY if with_gradients else Output.TOTAL
+        total, px_grad, py_grad = self.lattice(px, arcs[1], band.begin, boundary, band.S, regular, output)
+        losses = (-total.to(arcs.dtype)).masked_fill_(boundary[:, 1] == boundary[:, 3], math.inf)
+        if not with_gradients:
+            return losses, arcs.new_empty(2, 0)
+        if band.rnnt_type == "constrained":
+            py_grad[:, 1:] += px_grad
+            px_grad = F.pad(px_grad, (0, 0, 0, 1))
+        occupancy = torch.stack([px_grad, py_grad]).flatten(1).index_select(1, band.slots)
+        return losses, torch.threshold_(occupancy, negligible(arcs.dtype), 0.0).neg_()
+
+    def weigh(self, occupancy: Tensor, weights: Tensor, sign: float = 1.0) -> Tensor:
+        """occupancy (B, ., .) times sign * weights (B,). A weight of 0 leaves its utterance out: 0 even for NaN."""
+        weights, result = sign * weights[:, None, None], self.empty(occupancy.shape, occupancy)
+        torch.threshold(occupancy, negligible(occupancy.dtype), 0.0, out=result).mul_(weights)
+        if self.runs_ahead(weights.device) or not weights.all():
+            result.masked_fill_(weights == 0, 0.0)
+        return result
+
+    def weigh_nodes(
+        self, arc_grads: Tensor, weights: Tensor, utterances: Tensor, am_rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `weigh`, for gradients (2 + D, N) at nodes; and `am_rows`, with -1 where neither arc has a gradient."""
+        weights = weights[utterances]
+        arc_grads = (arc_grads * weights).masked_fill_(weights == 0, 0.0)
+        return arc_grads, am_rows.masked_fill(~torch.logical_or(*arc_grads[:2]), -1)
+
     def duration_lattice(
         self, scores: Tensor, boundary: Tensor, durations: Sequence[int], sigma: float, output: NodeOutput
     ) -> tuple[Tensor, Tensor]:
@@ -88,6 +128,25 @@ class Kernels:
         NaN or +inf at a real node makes that utterance's total and gradient NaN.
         """
         return reference_durations.sweep_durations(scores, boundary, durations, sigma, output)
+
+    def smoothed_arcs(self, joiner: SimpleJoiner, lm_scale: float) -> tuple[Tensor, ...]:
+        """px and py, plus `lm_scale * log_softmax(lm[s])`, and then what `smoothed_arcs_grad` needs."""
+        if lm_scale == 0:
+            return self.simple_arcs(joiner, *[joiner.am.new_zeros(joiner.tokens.shape)] * 2)
+        *lm_arcs, lm_normalizer = self.row_arcs(joiner.lm.flatten(0, 1), joiner.tokens.flatten(), joiner.blank)
+        return *self.simple_arcs(joiner, *(lm_scale * x.view(joiner.tokens.shape) for x in lm_arcs)), lm_normalizer
+
+    def smoothed_arcs_grad(
+        self, joiner: SimpleJoiner, lm_scale: float, saved: Sequence[Tensor], px_grad: Tensor, py_grad: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The gradient of am, and that of lm in one or two terms."""
+        am_grad, lm_grad, *offset_grads = self.simple_arcs_grad(joiner, saved[0], px_grad, py_grad)
+        if lm_scale == 0:
+            return am_grad, lm_grad, None
+        lm, tokens = joiner.lm.flatten(0, 1), joiner.tokens.flatten()
+        (token_grad, blank_grad), out = (lm_scale * x.flatten() for x in offset_grads), self.empty(lm.shape, lm)
+        self.row_arcs_grad(lm, saved[1], None, tokens, joiner.blank, token_grad, blank_grad, out)
+        return am_grad, lm_grad, out.view(lm_grad.shape)
 
     def simple_arcs(
         self, joiner: SimpleJoiner, token_offset: Tensor, blank_offset: Tensor
@@ -151,7 +210,12 @@ class Kernels:
         tokens = tokens.flatten()[lm_rows]
         return b, am_rows.masked_fill(tokens == PADDING, -1), lm_rows, tokens, (b * max_width + rows) * T + frames
 
-    # The next four kernels surround the joiner's matrix products, whose operands and results may be in half precision.
+    # The next five kernels surround the joiner's matrix products, whose operands and results may be in half precision.
+
+    def output_layer(self, weight: Tensor, bias: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """weight (V, J) and bias (V,) in `dtype`, padded to `rows` tokens with impossible ones."""
+        weight, bias, extra = weight.to(dtype), bias.to(dtype), rows - len(bias)
+        return (F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=NEVER)) if extra else (weight, bias)
 
     def row_arcs(self, logits: Tensor, tokens: Tensor, blank: int) -> tuple[Tensor, Tensor, Tensor]:
         """log_softmax(logits (N, V)) at `tokens` (N,) and at blank, and each row's (largest logit, 1 / sum of exp)."""
@@ -173,8 +237,12 @@ class Kernels:
         token_grad: Tensor,
         blank_grad: Tensor,
         out: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
-        """Write the gradient of the rows `source` of `logits` (None for all) to `out`, which may be `logits`."""
+        """Write the gradient of the rows `source` of `logits` (None for all) to `out`, which may be `logits`.
+
+        Its rows are also added to `sums` (V,).
+        """
         if source is not None:
             logits, normalizer = logits[source], normalizer[source]
         token_grad, blank_grad = token_grad.masked_fill(tokens < 0, 0.0), blank_grad.masked_fill(tokens == PADDING, 0.0)
@@ -184,6 +252,8 @@ class Kernels:
         grad.scatter_add_(1, tokens.clamp(min=0)[:, None], token_grad[:, None])
         grad[:, blank] += blank_grad
         out.copy_(grad.masked_fill_(((token_grad == 0) & (blank_grad == 0))[:, None], 0.0))
+        if sums is not None:
+            sums += out.sum(0, dtype=sums.dtype)
 
     def joiner_hidden(
         self, am: Tensor, lm: Tensor, am_rows: Tensor, lm_rows: Tensor, out: Tensor, activation: str

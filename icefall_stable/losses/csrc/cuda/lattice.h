@@ -1,100 +1,228 @@
-// The transducer recursion: a block per utterance, threads along each step, and a barrier between steps.
-// See Lattice in problems.h.
+// The transducer recursion. See Lattice in problems.h.
+//
+// Its steps depend on one another, so only their latency counts. The whole GPU therefore first sorts the arcs by step.
+// Then a block sweeps each utterance, with a thread per position that only reads and writes its own column, and at last
+// the whole GPU puts the results where their arcs came from.
 #pragma once
 
 #include "../problems.h"
-#include "launch.h"
+#include "packs.h"
 
 namespace icefall {
 
 constexpr int64_t kSharedPositions = 1024;  // longer transcripts keep their scores in global scratch
 
-// Clears the utterance's outputs and returns whether any of its real arcs is broken. It ends with a barrier.
+// A node's arcs: first their scores, then their shares, and then their occupancies.
 template <class Real>
-__device__ bool clear_and_check(const Lattice<Real>& p, int64_t b, const Span& span) {
-  if (p.output != p.kTotal) {
-    FOR_THREAD(i, 0, p.px_rows * p.px_columns) p.px_out[b * p.px_rows * p.px_columns + i] = 0;
-    FOR_THREAD(i, 0, p.py_rows * p.T) p.py_out[b * p.py_rows * p.T + i] = 0;
+struct alignas(2 * sizeof(Real)) Cell {
+  Real token, blank;
+};
+
+template <class Real>
+struct SortedLattice {
+  Lattice<Real> lattice;
+  Cell<Real>* cells;  // (B, T + regular * S, S + 1), counted from each utterance's first node
+
+  ANYWHERE int64_t cells_each() const { return (lattice.T + lattice.regular * lattice.S) * (lattice.S + 1); }
+
+  // For a place in px and py that has a real arc.
+  __device__ Cell<Real>& cell(int64_t b, const Span& span, int64_t row, int64_t t) const {
+    const int64_t s = lattice.position(b, row, t) - span.s0;
+    return cells[b * cells_each() + (t - span.t0 + lattice.regular * s) * (lattice.S + 1) + s];
   }
-  bool broken = false;
-  for (int64_t row = 0; row < p.py_rows; ++row)
-    FOR_THREAD(t, span.t0, span.t1 + 1) broken |= p.broken(p.stored_arcs(b, span, row, t));
-  return __syncthreads_or(broken);
-}
 
-template <class Real>
-__device__ void fill_real_arcs(const Lattice<Real>& p, int64_t b, const Span& span, Real value) {
-  if (p.output == p.kTotal) return;
-  for (int64_t row = 0; row < p.py_rows; ++row)
-    FOR_THREAD(t, span.t0, span.t1 + 1) p.write(p.stored_arcs(b, span, row, t), value, value);
-}
-
-// Steps alternate between the arrays `later` and `now`, so that one barrier for each is enough. Returns the total.
-template <class Real>
-__device__ double sweep_backwards(const Lattice<Real>& p, int64_t b, const Span& span, double* later, double* now) {
-  FOR_THREAD(s, span.s0, span.s1 + 1) later[s] = s == span.s1 ? 0 : kNever;
-  __syncthreads();
-  for (int64_t step = span.t1 + p.regular * span.s1 - 1; step >= span.t0 + p.regular * span.s0; --step) {
-    FOR_THREAD(s, span.s0, span.s1 + 1) {
-      const auto at = p.arcs(b, span, s, step - p.regular * s);
-      const double token = at.token != kNoArc ? p.px[at.token] + later[s + 1] : kNever;
-      const double blank = at.blank != kNoArc ? p.py[at.blank] + later[s] : kNever;
-      double beta = larger(token, blank);
-      if (beta != kNever) {
-        // Scores are doubles, since they grow with the utterance; only their difference goes through exp and log.
-        const Real ratio = real_exp(Real(smaller(token, blank) - beta)), major = 1 / (1 + ratio);
-        beta += real_log1p(ratio);
-        if (p.output != p.kTotal)
-          p.write(at, token > blank ? major : ratio * major, token > blank ? ratio * major : major);
-      }
-      now[s] = beta;
-    }
-    __syncthreads();
-    double* const spare = later;
-    later = now, now = spare;
+  // The output for any place in px and py.
+  __device__ Cell<Real> result(int64_t b, const Span& span, int64_t row, int64_t t) const {
+    if (t < span.t0 || t > span.t1) return {0, 0};
+    const auto at = lattice.stored_arcs(b, span, row, t);
+    const double total = lattice.total[b];
+    if ((at.token == kNoArc && at.blank == kNoArc) || total == kNever) return {0, 0};
+    const Cell<Real> found = total == total ? cell(b, span, row, t) : Cell<Real>{Real(NAN), Real(NAN)};
+    return {at.token != kNoArc ? found.token : 0, at.blank != kNoArc ? found.blank : 0};
   }
-  return later[span.s0];
-}
+};
 
-// `flows` has four arrays: what leaves each position by blank and by token, for even and for odd steps.
-// The first step writes to the last two, because slower threads may still be reading the total from the first two.
+// A band whose arcs and outputs are lists (N,), in the order of `joiner.Nodes`. The outputs are the loss's gradients.
 template <class Real>
-__device__ void sweep_forwards(const Lattice<Real>& p, int64_t b, const Span& span, double* flows, int64_t stride) {
-  const int64_t first_step = span.t0 + p.regular * span.s0;
-  for (int64_t step = first_step; step < span.t1 + p.regular * span.s1; ++step) {
-    const double* before = flows + ((step - first_step) & 1) * 2 * stride;
-    double* now = flows + (~(step - first_step) & 1) * 2 * stride;
-    FOR_THREAD(s, span.s0, span.s1 + 1) {
-      const double node =
-          step == first_step ? double(s == span.s0) : before[s] + (s > span.s0 ? before[stride + s - 1] : 0);
-      p.split(p.arcs(b, span, s, step - p.regular * s), node, now[stride + s], now[s]);
-    }
-    __syncthreads();
+struct NodeLattice {
+  SortedLattice<Real> sorted;
+  const int64_t* slots;  // (N,), into (B, py_rows, T)
+  int64_t N, constrained;
+  double delay_penalty, negligible;
+  Real* losses;  // (B,)
+
+  struct Place {
+    int64_t b, row, t;
+  };
+  __device__ Place place(int64_t n) const {
+    const int64_t T = sorted.lattice.T, rows = sorted.lattice.py_rows, line = slots[n] / T;
+    return {line / rows, line % rows, slots[n] - line * T};
   }
+};
+
+template <class Real>
+KERNEL clear_cells_kernel(const SortedLattice<Real> p) {
+  FOR_ITEM(i, p.lattice.B * p.cells_each()) p.cells[i] = {Real(kNever), Real(kNever)};
 }
 
 template <class Real>
-KERNEL lattice_kernel(const Lattice<Real> p) {
-  __shared__ double shared_scores[4 * kSharedPositions];
-  const int64_t stride = p.S + 3;
-  FOR_BLOCK(b, p.B) {
+KERNEL sort_arcs_kernel(const SortedLattice<Real> sorted) {
+  const Lattice<Real>& p = sorted.lattice;
+  FOR_ITEM(i, p.B * p.py_rows * (p.T + 1)) {
+    const int64_t line = i / (p.T + 1), t = i - line * (p.T + 1), b = line / p.py_rows, row = line - b * p.py_rows;
     const Span span = p.spans[b];
-    double* const scores = stride <= kSharedPositions ? shared_scores : p.scratch + b * 4 * stride;
-    // Every branch here is taken by the whole block, so all threads meet the same barriers.
-    const bool broken = clear_and_check(p, b, span);
-    const double total = broken ? double(NAN) : sweep_backwards(p, b, span, scores, scores + stride);
-    if (threadIdx.x == 0) p.total[b] = total;
-    if (broken || total == kNever) {
-      fill_real_arcs(p, b, span, broken ? Real(NAN) : Real(0));
-    } else if (p.output == p.kOccupancy) {
-      sweep_forwards(p, b, span, scores, stride);
-    }
+    if (t < span.t0 || t > span.t1) continue;
+    if (const auto at = p.stored_arcs(b, span, row, t); at.token != kNoArc || at.blank != kNoArc)
+      sorted.cell(b, span, row, t) = {at.token != kNoArc ? p.px[at.token] : Real(kNever),
+                                      at.blank != kNoArc ? p.py[at.blank] : Real(kNever)};
   }
 }
 
 template <class Real>
-int run(const Lattice<Real>& p) {
-  return launch(lattice_kernel<Real>, p.B, threads_for(larger(p.S + 1, p.T)), p);
+KERNEL unsort_arcs_kernel(const SortedLattice<Real> sorted) {
+  const Lattice<Real>& p = sorted.lattice;
+  FOR_ITEM(i, p.B * p.py_rows * (p.T + 1)) {
+    const int64_t line = i / (p.T + 1), t = i - line * (p.T + 1), b = line / p.py_rows, row = line - b * p.py_rows;
+    const Cell<Real> result = sorted.result(b, p.spans[b], row, t);
+    if (row < p.px_rows && t < p.px_columns) p.px_out[(b * p.px_rows + row) * p.px_columns + t] = result.token;
+    if (t < p.T) p.py_out[line * p.T + t] = result.blank;
+  }
+}
+
+// In the constrained type a token also pays for the blank after it, which is the next node's if that is in the band.
+template <class Real>
+KERNEL sort_nodes_kernel(const NodeLattice<Real> nodes) {
+  const Lattice<Real>& p = nodes.sorted.lattice;
+  FOR_ITEM(n, nodes.N) {
+    const auto [b, row, t] = nodes.place(n);
+    const Span span = p.spans[b];
+    const auto at = p.stored_arcs(b, span, row, t);
+    if (at.blank == kNoArc) continue;
+    Real token = Real(kNever);
+    if (at.token != kNoArc) {
+      token = p.px[n];
+      if (nodes.constrained)
+        token += n + 1 < nodes.N && nodes.slots[n + 1] == nodes.slots[n] + p.T ? p.py[n + 1] : Real(kNever);
+      token += Real(nodes.delay_penalty) * (Real(span.t1 - 1) / 2 - Real(t));
+    }
+    nodes.sorted.cell(b, span, row, t) = {token, p.py[n]};
+  }
+}
+
+template <class Real>
+KERNEL unsort_nodes_kernel(const NodeLattice<Real> nodes) {
+  const Lattice<Real>& p = nodes.sorted.lattice;
+  // An utterance without frames has no path, even if it has no tokens either.
+  FOR_ITEM(b, p.B) nodes.losses[b] = p.spans[b].t0 < p.spans[b].t1 ? -Real(p.total[b]) : Real(INFINITY);
+  if (p.output == p.kTotal) return;
+  FOR_ITEM(n, nodes.N) {
+    const auto [b, row, t] = nodes.place(n);
+    const Span span = p.spans[b];
+    Cell<Real> result = nodes.sorted.result(b, span, row, t);
+    if (nodes.constrained && row > 0) result.blank += nodes.sorted.result(b, span, row - 1, t).token;
+    p.px_out[n] = result.token <= Real(nodes.negligible) ? 0 : -result.token;
+    p.py_out[n] = result.blank <= Real(nodes.negligible) ? 0 : -result.blank;
+  }
+}
+
+// Replaces each cell by visit(whether the step is odd, position, cell), with a barrier before and after each step.
+// The steps' cells are `stride` apart. A thread fetches those of its first position well before it needs them.
+template <class Real, class Visit>
+__device__ void for_steps(Cell<Real>* cells, int64_t stride, int steps, int positions, const Visit& visit) {
+  constexpr int kAhead = 8;
+  const int own = threadIdx.x, own_steps = own < positions ? steps : 0;
+  Cell<Real> now[kAhead], next[kAhead] = {};
+  UNROLLED(k, kAhead) if (k < own_steps) next[k] = cells[k * stride + own];
+  __syncthreads();
+  for (int first = 0; first < steps; first += kAhead) {
+    UNROLLED(k, kAhead) now[k] = next[k];
+    UNROLLED(k, kAhead) if (first + kAhead + k < own_steps) next[k] = cells[(kAhead + k) * stride + own];
+    UNROLLED(k, kAhead) {
+      if (first + k >= steps) break;
+      if (own < positions) cells[own] = visit(k % 2, own, now[k]);
+      _Pragma("unroll 1") for (int s = own + kMaxThreads; s < positions; s += kMaxThreads)
+          cells[s] = visit(k % 2, s, cells[s]);
+      cells += stride;
+      __syncthreads();
+    }
+  }
+}
+
+// For a denominator from 1 to 2.
+__device__ inline float reciprocal(float x) { return __fdividef(1, x); }
+__device__ inline double reciprocal(double x) { return 1 / x; }
+
+// One utterance. `scores` has four arrays, `stride` apart. Steps alternate between them, so one barrier each is enough.
+template <class Real>
+__device__ void sweep(const SortedLattice<Real>& sorted, int64_t b, double* scores, int stride) {
+  const Lattice<Real>& p = sorted.lattice;
+  const Span span = p.spans[b];
+  const int positions = int(span.s1 - span.s0 + 1), steps = int(span.t1 - span.t0 + p.regular * (positions - 1));
+  Cell<Real>* const cells = sorted.cells + b * sorted.cells_each();
+
+  FOR_THREAD(s, 0, positions + 1) scores[s] = s == positions - 1 ? 0 : kNever, scores[stride + s] = kNever;
+  bool broken = false;
+  for_steps(cells + larger(steps - 1, 0) * (p.S + 1), -(p.S + 1), steps, positions, [&](int odd, int s, Cell<Real> arcs) {
+    const double* later = scores + odd * stride;
+    const double token = arcs.token + later[s + 1], blank = arcs.blank + later[s];
+    broken |= is_broken(arcs.token) | is_broken(arcs.blank);
+    // Scores are doubles, since they grow with the utterance; only their difference goes through exp and log.
+    const Real lead = Real(token - blank), gap = lead > 0 ? -lead : lead;
+    const bool alive = lead == lead;  // -inf less -inf is NaN
+    const Real ratio = alive ? real_exp(gap) : 0, major = alive ? reciprocal(1 + ratio) : 0;
+    scores[(1 - odd) * stride + s] = (lead > 0 ? token : blank) + real_log1p(ratio);
+    return lead > 0 ? Cell<Real>{major, ratio * major} : Cell<Real>{ratio * major, major};
+  });
+  double total = scores[steps % 2 * stride];
+  if (__syncthreads_or(broken)) total = NAN;
+  if (threadIdx.x == 0) p.total[b] = total;
+  if (!(total > kNever) || p.output != p.kOccupancy) return;  // the whole block does, so all meet the same barriers
+
+  // Now they hold what arrives at each position by blank and by token. The likelier arc takes what the other leaves, so
+  // rounding loses no probability however long the utterance is.
+  FOR_THREAD(s, 0, positions) scores[s] = s == 0, scores[stride + s] = scores[3 * stride + s] = 0;
+  const Real least = Real(p.least);
+  for_steps(cells, p.S + 1, steps, positions, [&](int odd, int s, Cell<Real> shares) {
+    const double* before = scores + odd * 2 * stride;
+    double* after = scores + (1 - odd) * 2 * stride;
+    const double node = before[s] + before[stride + s], minor = node * smaller(shares.token, shares.blank);
+    const bool by_blank = shares.token < shares.blank;
+    const Real token = Real(after[stride + s + 1] = by_blank ? minor : node - minor);
+    const Real blank = Real(after[s] = by_blank ? node - minor : minor);
+    return Cell<Real>{token < least ? 0 : token, blank < least ? 0 : blank};
+  });
+}
+
+template <class Real, bool kShared>
+KERNEL lattice_kernel(const SortedLattice<Real> sorted) {
+  __shared__ double shared_scores[kShared ? 4 * kSharedPositions : 1];
+  const Lattice<Real>& p = sorted.lattice;
+  const int stride = int(kShared ? kSharedPositions : p.S + 3);
+  FOR_BLOCK(b, p.B) sweep(sorted, b, kShared ? shared_scores : p.scratch + b * 4 * stride, stride);
+}
+
+// Clears the cells, fills them with `sort`, and sweeps them.
+template <class Real, class Problem>
+int sort_and_sweep(const SortedLattice<Real>& sorted, void (*sort)(Problem), int64_t items, const Problem& problem) {
+  const Lattice<Real>& p = sorted.lattice;
+  if (const int status = launch_items(clear_cells_kernel<Real>, p.B * sorted.cells_each(), sorted)) return status;
+  if (const int status = launch_items(sort, items, problem)) return status;
+  const auto kernel = p.S + 3 <= kSharedPositions ? lattice_kernel<Real, true> : lattice_kernel<Real, false>;
+  return launch(kernel, p.B, threads_for(p.S + 1), sorted);
+}
+
+template <class Real>
+int run(const SortedLattice<Real>& sorted) {
+  const Lattice<Real>& p = sorted.lattice;
+  const int64_t items = p.B * p.py_rows * (p.T + 1);
+  if (const int status = sort_and_sweep(sorted, sort_arcs_kernel<Real>, items, sorted)) return status;
+  return launch_items(unsort_arcs_kernel<Real>, p.output == p.kTotal ? 0 : items, sorted);
+}
+
+template <class Real>
+int run(const NodeLattice<Real>& nodes) {
+  if (const int status = sort_and_sweep(nodes.sorted, sort_nodes_kernel<Real>, nodes.N, nodes)) return status;
+  return launch_items(unsort_nodes_kernel<Real>, larger(nodes.N, nodes.sorted.lattice.B), nodes);
 }
 
 }  // namespace icefall

@@ -5,29 +5,40 @@
 #include "lattice.h"
 #include "rows.h"
 #include "simple.h"
+#include "weights.h"
 
-#define ENTRY_POINT_WITH_HALVES(name, Problem)                                                         \
-  ENTRY_POINT(name, Problem,                                                                           \
-              if (dtype == kFloat16) return run(*static_cast<const Problem<float, __half>*>(problem)); \
-              if (dtype == kBfloat16) return run(*static_cast<const Problem<float, __nv_bfloat16>*>(problem));)
+// Exports `name`, which runs Problem<float> or Problem<double>. Further arguments are statements for other dtypes.
+#define LOSS_KERNEL(name, Problem, ...)                                          \
+  GPU_EXPORT int name(const char* bytes, int64_t size) {                         \
+    using namespace icefall;                                                     \
+    int64_t dtype = -1;                                                          \
+    if (size >= int64_t(sizeof dtype)) std::memcpy(&dtype, bytes, sizeof dtype); \
+    if (dtype == kFloat32) return run_call<Problem<float>>(bytes, size);         \
+    if (dtype == kFloat64) return run_call<Problem<double>>(bytes, size);        \
+    __VA_ARGS__                                                                  \
+    return kWrongArguments;                                                      \
+  }
 
-ENTRY_POINT(lattice, Lattice)
-ENTRY_POINT(duration_lattice, DurationLattice)
-ENTRY_POINT(simple_factors, SimpleFactors)
-ENTRY_POINT(simple_arcs, SimpleArcsOfSums)
-ENTRY_POINT(simple_weights, SimpleWeights)
-ENTRY_POINT(simple_arcs_grad, SimpleGradOfSums)
-ENTRY_POINT(band_nodes, BandNodes)
-ENTRY_POINT_WITH_HALVES(row_arcs, RowArcs)
-ENTRY_POINT_WITH_HALVES(row_arcs_grad, RowArcsGrad)
-ENTRY_POINT_WITH_HALVES(joiner_hidden, JoinerHidden)
-ENTRY_POINT_WITH_HALVES(joiner_hidden_grad, JoinerHiddenGrad)
-ENTRY_POINT(window_bounds, WindowBounds)
-ENTRY_POINT(search_bounds, SearchBounds)
-ENTRY_POINT(ctc, Ctc)
+#define LOSS_KERNEL_WITH_HALVES(name, Problem)                                                      \
+  LOSS_KERNEL(name, Problem,                                                                        \
+              if (dtype == kFloat16) return run_call<Problem<float, __half>>(bytes, size);          \
+              if (dtype == kBfloat16) return run_call<Problem<float, __nv_bfloat16>>(bytes, size);)
 
-// This library has its own copy of the CUDA runtime, which must be told the device. It shares torch's primary context.
-extern "C" __attribute__((visibility("default"))) int use_stream(int64_t device, cudaStream_t stream) {
-  icefall::current_stream = stream;
-  return cudaSetDevice(int(device));
-}
+LOSS_KERNEL(lattice, SortedLattice)
+LOSS_KERNEL(node_lattice, NodeLattice)
+LOSS_KERNEL(duration_lattice, DurationLattice)
+LOSS_KERNEL(weigh, Weigh)
+LOSS_KERNEL(weigh_nodes, WeighNodes)
+LOSS_KERNEL_WITH_HALVES(simple_factors, SmoothedJoiner)
+LOSS_KERNEL_WITH_HALVES(simple_arcs, SmoothedArcs)
+LOSS_KERNEL_WITH_HALVES(simple_weights, SmoothedWeights)
+LOSS_KERNEL_WITH_HALVES(simple_arcs_grad, SmoothedGrad)
+LOSS_KERNEL(band_nodes, BandNodes)
+LOSS_KERNEL_WITH_HALVES(output_layer, OutputLayer)
+LOSS_KERNEL_WITH_HALVES(row_arcs, RowArcs)
+LOSS_KERNEL_WITH_HALVES(row_arcs_grad, RowArcsGradAndSums)
+LOSS_KERNEL_WITH_HALVES(joiner_hidden, JoinerHiddenOfEither)
+LOSS_KERNEL_WITH_HALVES(joiner_hidden_grad, JoinerHiddenGrad)
+LOSS_KERNEL(window_bounds, WindowBounds)
+LOSS_KERNEL(search_bounds, SearchBounds)
+LOSS_KERNEL(ctc, Ctc)

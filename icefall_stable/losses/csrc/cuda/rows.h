@@ -2,9 +2,34 @@
 #pragma once
 
 #include "../problems.h"
-#include "launch.h"
+#include "packs.h"
 
 namespace icefall {
+
+template <class Stored>
+constexpr int kRowPack = 16 / sizeof(Stored);
+
+constexpr int64_t kRowsPerSum = 64;  // a warp adds to each of its columns' sums once for so many rows
+
+// The output layer in the products' dtype, padded to `rows` tokens with impossible ones.
+template <class Real, class Stored = Real>
+struct OutputLayer {
+  const Real *weight, *bias;  // (V, J), (V,)
+  int64_t V, J, rows;
+  Stored *padded_weight, *padded_bias;
+};
+
+template <class Real, class Stored = Real>
+struct RowArcsGradAndSums {
+  RowArcsGrad<Real, Stored> rows;
+  Real* sums;  // (V,): the gradient's columns are added to it, in an order that varies. May be null.
+};
+
+template <class Real, class Stored = Real>
+struct JoinerHiddenOfEither {
+  JoinerHidden<Real, Stored> rows;
+  int64_t inputs_are_stored;  // am and lm hold Stored in place of Real
+};
 
 template <class Real>
 KERNEL band_nodes_kernel(const BandNodes<Real> p) {
@@ -12,16 +37,30 @@ KERNEL band_nodes_kernel(const BandNodes<Real> p) {
 }
 
 template <class Real, class Stored>
+KERNEL output_layer_kernel(const OutputLayer<Real, Stored> p) {
+  FOR_ITEM(i, p.rows * p.J) p.padded_weight[i] = Stored(i < p.V * p.J ? p.weight[i] : Real(0));
+  FOR_ITEM(v, p.rows) p.padded_bias[v] = Stored(v < p.V ? p.bias[v] : Real(kNever));
+}
+
+// One pass: a lane rescales its sum whenever its largest logit grows. A NaN is never the largest, and spoils the sum.
+template <class Real, class Stored, int kWidth>
 KERNEL row_arcs_kernel(const RowArcs<Real, Stored> p) {
   FOR_WARP(n, p.N) {
     const int64_t token = p.tokens[n];
     const Stored* row = p.logits + n * p.V;
     Real peak = Real(kNever), sum = 0;
     if (token != kPadding) {
-      FOR_LANE(v, p.V) peak = larger(peak, Real(row[v]));  // skips a NaN, which then spoils the sum
-      peak = warp_max(peak);
-      FOR_LANE(v, p.V) sum += real_exp(Real(row[v]) - peak);
-      sum = warp_sum(sum);
+      Real own = Real(kNever);
+      const auto fetch = [&](int64_t v) { return load<kWidth>(row + v); };
+      for_packs<kWidth>(p.V, fetch, [&](int64_t, const Packed<Stored, kWidth>& logits) {
+        const Real before = own;
+        UNROLLED(i, kWidth) own = larger(own, Real(logits.values[i]));
+        const Real shift = own == Real(kNever) ? 0 : own;
+        sum *= real_exp(before - shift);
+        UNROLLED(i, kWidth) sum += real_exp(Real(logits.values[i]) - shift);
+      });
+      peak = warp_max(own);
+      sum = warp_sum(sum * real_exp(own - peak));
     }
     if (threadIdx.x % kWarp == 0) {
       p.token_arc[n] = token >= 0 ? (Real(row[token]) - peak) - real_log(sum) : Real(kNever);
@@ -32,37 +71,79 @@ KERNEL row_arcs_kernel(const RowArcs<Real, Stored> p) {
   }
 }
 
-// d log_softmax(x)[k] / dx = onehot(k) - softmax(x). A thread writes only what it has read, so this works in place.
-template <class Real, class Stored>
-KERNEL row_arcs_grad_kernel(const RowArcsGrad<Real, Stored> p) {
-  FOR_WARP(n, p.N) {
-    const int64_t token = p.tokens[n], source = p.source ? p.source[n] : n;
-    const Real token_grad = token >= 0 ? p.token_grad[n] : 0, blank_grad = token != kPadding ? p.blank_grad[n] : 0;
-    Stored* out = p.logits_grad + n * p.V;
-    if (token_grad == 0 && blank_grad == 0) {
-      FOR_LANE(v, p.V) out[v] = Stored(Real(0));
-      continue;
+// d log_softmax(x)[k] / dx = onehot(k) - softmax(x). A thread keeps its columns, so that it can sum them.
+// It writes only what it has read, so this works in place.
+template <class Real, class Stored, int kWidth>
+KERNEL row_arcs_grad_kernel(const RowArcsGradAndSums<Real, Stored> problem) {
+  constexpr int kAhead = 4;
+  struct Row {
+    Real token_grad, blank_grad, peak, inverse_sum;
+    int token;  // counted from this thread's first column, like `blank`
+    Packed<Stored, kWidth> logits;
+  };
+  const RowArcsGrad<Real, Stored>& p = problem.rows;
+  const int64_t stretches = pieces(p.V, kWarp * kWidth);
+  FOR_WARP(task, pieces(p.N, kRowsPerSum) * stretches) {
+    const int64_t v = (task % stretches * kWarp + threadIdx.x % kWarp) * kWidth, start = task / stretches * kRowsPerSum;
+    if (v >= p.V) continue;
+    const int64_t stop = smaller(start + kRowsPerSum, p.N);
+    const auto own_column = [&](int64_t column) { return v <= column && column < v + kWidth ? int(column - v) : -1; };
+    const int blank = own_column(p.blank);
+    Real sums[kWidth] = {};
+    for (int64_t first = start; first < stop; first += kAhead) {
+      Row rows[kAhead];
+      UNROLLED(k, kAhead) {
+        const int64_t n = smaller(first + k, stop - 1), token = p.tokens[n], source = p.source ? p.source[n] : n;
+        const Real token_grad = p.token_grad[n], blank_grad = p.blank_grad[n];
+        rows[k].token_grad = token >= 0 ? token_grad : 0, rows[k].blank_grad = token != kPadding ? blank_grad : 0;
+        rows[k].peak = p.normalizer[2 * source], rows[k].inverse_sum = p.normalizer[2 * source + 1];
+        rows[k].token = own_column(token);
+        rows[k].logits = load<kWidth>(p.logits + source * p.V + v);
+      }
+      UNROLLED(k, kAhead) {
+        if (first + k >= stop) break;
+        const Row& row = rows[k];
+        const bool used = row.token_grad != 0 || row.blank_grad != 0;  // or else it gets 0, even if it holds NaN
+        const Real factor = -(row.token_grad + row.blank_grad) * row.inverse_sum;
+        Real grads[kWidth];
+        UNROLLED(i, kWidth) {
+          const Real softmax_part = factor * real_exp(Real(row.logits.values[i]) - row.peak);
+          grads[i] = used ? softmax_part : 0;
+          if (i == row.token) grads[i] += row.token_grad;
+          if (i == blank) grads[i] += row.blank_grad;
+          sums[i] += grads[i];
+        }
+        store<kWidth>(p.logits_grad + (first + k) * p.V + v, [&](int i) { return grads[i]; });
+      }
     }
-    const Real peak = p.normalizer[2 * source], factor = -(token_grad + blank_grad) * p.normalizer[2 * source + 1];
-    FOR_LANE(v, p.V) {
-      const Real softmax_part = factor * real_exp(Real(p.logits[source * p.V + v]) - peak);
-      out[v] = Stored(softmax_part + (v == token ? token_grad : 0) + (v == p.blank ? blank_grad : 0));
-    }
+    if (problem.sums) UNROLLED(i, kWidth) atomicAdd(problem.sums + v + i, sums[i]);
   }
 }
 
-template <class Real, class Stored>
+template <class Real, class Stored, class Input, int kWidth>
 KERNEL joiner_hidden_kernel(const JoinerHidden<Real, Stored> p) {
   FOR_WARP(n, p.N) {
     const int64_t am_row = p.am_rows[n], lm_row = p.lm_rows[n];
-    FOR_LANE(j, p.J) {
-      const Real sum = am_row < 0 ? 0 : p.am[am_row * p.J + j] + p.lm[lm_row * p.J + j];
-      p.hidden[n * p.J + j] = Stored(p.activation == kTanh ? real_tanh(sum) : sum < 0 ? 0 : sum);  // NaN stays NaN
+    Stored* const out = p.hidden + n * p.J;
+    if (am_row < 0) {
+      FOR_LANE(pack, p.J / kWidth) store<kWidth>(out + pack * kWidth, [](int) { return Real(0); });
+      continue;
     }
+    const Input* am = reinterpret_cast<const Input*>(p.am) + am_row * p.J;
+    const Input* lm = reinterpret_cast<const Input*>(p.lm) + lm_row * p.J;
+    const auto fetch = [&](int64_t j) { return load<kWidth>(am + j, lm + j); };
+    for_packs<kWidth>(p.J, fetch, [&](int64_t j, const auto& terms) {
+      const auto sum = [&](int i) { return Real(terms.first.values[i]) + Real(terms.second.values[i]); };
+      if (p.activation == kTanh) {
+        store<kWidth>(out + j, [&](int i) { return real_tanh(sum(i)); });
+      } else {
+        store<kWidth>(out + j, [&](int i) { return sum(i) < 0 ? 0 : sum(i); });  // NaN stays NaN
+      }
+    });
   }
 }
 
-// The one kernel whose order of summation varies. kernels/native.py avoids it when torch is set to be deterministic.
+// Its order of summation varies, so kernels/cuda.py avoids it when torch is set to be deterministic.
 template <class Real, class Stored>
 KERNEL joiner_hidden_grad_kernel(const JoinerHiddenGrad<Real, Stored> p) {
   FOR_WARP(n, p.N) {
@@ -78,30 +159,48 @@ KERNEL joiner_hidden_grad_kernel(const JoinerHiddenGrad<Real, Stored> p) {
   }
 }
 
-template <class Problem>
-int launch_rows(void (*kernel)(Problem), const Problem& p) {
-  return launch_warps(kernel, p.N, p);
-}
-
 template <class Real>
 int run(const BandNodes<Real>& p) {
   return launch(band_nodes_kernel<Real>, p.B, kMaxThreads, p);
 }
+
+template <class Real, class Stored>
+int run(const OutputLayer<Real, Stored>& p) {
+  return launch_items(output_layer_kernel<Real, Stored>, p.rows * larger<int64_t>(p.J, 1), p);
+}
+
 template <class Real, class Stored>
 int run(const RowArcs<Real, Stored>& p) {
-  return launch_rows(row_arcs_kernel<Real, Stored>, p);
+  constexpr int kWidth = kRowPack<Stored>;
+  const bool packed = fits_packs<kWidth>(p.V, p.logits);
+  return launch_warps(packed ? row_arcs_kernel<Real, Stored, kWidth> : row_arcs_kernel<Real, Stored, 1>, p.N, p);
 }
+
 template <class Real, class Stored>
-int run(const RowArcsGrad<Real, Stored>& p) {
-  return launch_rows(row_arcs_grad_kernel<Real, Stored>, p);
+int run(const RowArcsGradAndSums<Real, Stored>& problem) {
+  constexpr int kWidth = kRowPack<Stored>;
+  const RowArcsGrad<Real, Stored>& p = problem.rows;
+  const bool packed = fits_packs<kWidth>(p.V, p.logits, p.logits_grad);
+  const auto kernel = packed ? row_arcs_grad_kernel<Real, Stored, kWidth> : row_arcs_grad_kernel<Real, Stored, 1>;
+  return launch_warps(kernel, pieces(p.N, kRowsPerSum) * pieces(p.V, kWarp * (packed ? kWidth : 1)), problem);
 }
+
+template <class Input, class Real, class Stored>
+int launch_hidden(const JoinerHidden<Real, Stored>& p) {
+  constexpr int kWidth = kRowPack<Stored>;
+  const bool packed = fits_packs<kWidth>(p.J, p.am, p.lm, p.hidden);
+  return launch_warps(
+      packed ? joiner_hidden_kernel<Real, Stored, Input, kWidth> : joiner_hidden_kernel<Real, Stored, Input, 1>, p.N, p);
+}
+
 template <class Real, class Stored>
-int run(const JoinerHidden<Real, Stored>& p) {
-  return launch_rows(joiner_hidden_kernel<Real, Stored>, p);
+int run(const JoinerHiddenOfEither<Real, Stored>& p) {
+  return p.inputs_are_stored ? launch_hidden<Stored>(p.rows) : launch_hidden<Real>(p.rows);
 }
+
 template <class Real, class Stored>
 int run(const JoinerHiddenGrad<Real, Stored>& p) {
-  return launch_rows(joiner_hidden_grad_kernel<Real, Stored>, p);
+  return launch_warps(joiner_hidden_grad_kernel<Real, Stored>, p.N, p);
 }
 
 }  // namespace icefall
