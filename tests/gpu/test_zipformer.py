@@ -112,6 +112,13 @@ def test_fused_training_is_the_plain_layers(draw, changes, monkeypatch, tapes, p
     assert not {name: error for name, error in errors(found, wanted).items() if not error < 5e-4}
 
 
+def test_odd_sizes_take_only_the_kernels_that_fit(tapes):
+    """The second feed-forward module has a width that fits, but its mask starts 3 * 18 values into their buffer."""
+    encoder, batch = unruly_encoder(feedforward_dim="24", encoder_dim="32,20"), make_features(50, 41, 30)
+    found, wanted = (train_once(encoder, batch, 0, plain=plain)[0] for plain in (False, True))
+    assert not tapes and max(errors(found, wanted).values()) < 5e-4
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_fused_half_precision_is_as_near_to_float32_as_the_plain_layers_are(dtype, poisoned):
     encoder, batch = unruly_encoder(causal=True, chunk_size="8"), make_features(93, 70, 30)

@@ -14,12 +14,21 @@ from icefall_stable.model.fast_paths import can_run_on_gpu, column_sums, run_on_
 
 Gradients = tuple[Tensor | None, ...]
 
+_ALIGNMENT = 16  # bytes
 _WHITEN_ROWS = 6  # as in csrc/cuda/regularisers.cu
 
 
 def suits(x: Tensor, *in_float32: Tensor | None) -> bool:
-    """Whether the kernels can take the rows of `x`, with these parameters and masks."""
-    return can_run_on_gpu(x, x.size(-1)) and all(one is None or one.dtype == torch.float32 for one in in_float32)
+    """Whether the kernels can take the rows of `x`, with these parameters and masks.
+
+    Even a contiguous view may start where they cannot load, as a mask does that follows one of an odd width.
+    """
+    others = [one for one in in_float32 if one is not None]
+    return (
+        can_run_on_gpu(x, x.size(-1))
+        and all(one.dtype == torch.float32 for one in others)
+        and not any(one.data_ptr() % _ALIGNMENT for one in (x, *others))
+    )
 
 
 def product_type() -> torch.dtype:
