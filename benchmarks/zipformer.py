@@ -3,9 +3,6 @@
 
 The floor is a replay, between the steps, of the plain layers' matrix products and convolutions in torch's own kernels.
 Times are processor time. Each version runs in a process of its own, so that its peak memory is its own.
-
-With `--device cuda` it times the whole model's guarded step instead, with the fused and the plain layers by turns:
-on one shape, and on lengths that are new at each step, for which cuBLAS and cuDNN must choose their kernels.
 """
 
 import argparse
@@ -17,19 +14,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from benchmarks.support.random_step import BatchShape, RandomStep
 from icefall_stable.cli.flags import parse_bool
 from icefall_stable.cli.main import Parser, report_errors
 from icefall_stable.common.console import format_table
-from icefall_stable.errors import UserError
 from icefall_stable.model.encoder import Encoder, Progress
 from icefall_stable.model.fast_paths import plain_layers
 from icefall_stable.model.speed import tune_process
@@ -41,9 +33,7 @@ aten = torch.ops.aten
 KINDS = dict.fromkeys((aten.mm, aten.addmm, aten.bmm), "products")
 KINDS |= dict.fromkeys((aten.convolution, aten.convolution_backward), "convolutions")
 HEADER = ["Layers", "Forward", "Backward", "ScaledAdam", "Step (s)", "Products", "Convolutions", "Times the floor"]
-GPU_HEADER = ["Lengths", "Default (ms)", "Plain (ms)", "Times as fast", "Default (GB)", "Plain (GB)"]
 BATCH_COUNT = 20_000
-TOKENS_PER_SECOND = 5.3
 
 
 class Floor(TorchDispatchMode):
@@ -112,30 +102,6 @@ def time_steps(flags: argparse.Namespace, layers: str) -> list[str]:
     return [layers, *(f"{figure:.2f}" for figure in figures)]
 
 
-def time_on_gpu(step: RandomStep, plain: bool) -> tuple[float, float]:
-    """Milliseconds, and the peak of tensors in GB."""
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    start = time.perf_counter()
-    with plain_layers() if plain else nullcontext():
-        step()
-    torch.cuda.synchronize()
-    return 1000 * (time.perf_counter() - start), torch.cuda.max_memory_allocated() / 1e9
-
-
-def compare_on_gpu(flags: argparse.Namespace, varies: bool) -> list[str]:
-    if not torch.cuda.is_available():
-        raise UserError("--device cuda: torch finds no GPU. Use --device cpu.")
-    shape = BatchShape(500, flags.utterances, flags.seconds, round(TOKENS_PER_SECOND * flags.seconds), varies)
-    with tune_process():
-        step = RandomStep({name: getattr(flags, name) for name in ("model_size", "causal", "precision")}, shape, "cuda")
-        turns = [[time_on_gpu(step, plain) for plain in (False, True)] for _ in range(2 + flags.steps)]
-    measured = torch.tensor(turns[2:])  # (steps, layers, figures), after a warm-up
-    (default, plain), peaks = measured[..., 0].mean(0).tolist(), measured[..., 1].amax(0).tolist()
-    times = f"{default:.0f}", f"{plain:.0f}", f"{plain / default:.2f}"
-    return ["new at each step" if varies else "always the same", *times, *(f"{peak:.1f}" for peak in peaks)]
-
-
 def main() -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("--model-size", default="zipformer-S", choices=ZipformerOptions.presets)
@@ -144,18 +110,11 @@ def main() -> None:
     parser.add_argument("--utterances", type=int, default=4, help="in the batch")
     parser.add_argument("--seconds", type=float, default=10.0, help="of each utterance")
     parser.add_argument("--steps", type=int, default=4, help="to average over")
-    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
-    parser.add_argument("--precision", default="bf16", choices=("fp32", "fp16", "bf16"), help="on a GPU")
     flags, rows = parser.parse_args(), []
-    case = f"torch {torch.__version__}, {flags.model_size}, {flags.utterances} × {flags.seconds:g} s"
-    if flags.device == "cuda":
-        rows = [compare_on_gpu(flags, varies) for varies in (False, True)]
-        print(f"{case}, {flags.precision}, {torch.cuda.get_device_name()}\n\n{format_table(GPU_HEADER, rows)}")
-        return
     for layers in ["default", *["plain"] * flags.plain]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             rows.append(process.submit(time_steps, flags, layers).result())
-    print(f"{case}, float32\n")
+    print(f"torch {torch.__version__}, {flags.model_size}, {flags.utterances} × {flags.seconds:g} s, float32\n")
     print(format_table([*HEADER, "Peak memory (GB)"], rows))
 
 

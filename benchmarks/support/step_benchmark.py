@@ -38,6 +38,7 @@ class Workload:
     # Three times the forward pass of icefall's Conformer, so that arithmetic which we save counts for us.
     gflop: float = math.nan
     preset: str | None = None  # where it is not the workload's name
+    causal: bool = False
 
 
 WORKLOADS = {
@@ -47,6 +48,7 @@ WORKLOADS = {
     "stateless5-M-300s": Workload(500, 21, 1400, 74, 1650.0, preset="stateless5-M"),
     "stateless5-M-1000s": Workload(500, 71, 1400, 74, 5560.0, preset="stateless5-M"),
     "zipformer-M-1000s": Workload(500, 71, 1400, 74, preset="zipformer-M"),
+    "zipformer-M-causal-1000s": Workload(500, 71, 1400, 74, preset="zipformer-M", causal=True),
     "pretrained-300s": Workload(8193, 21, 1400, 74),
 }
 _USUAL_WORKLOADS = {"cpu": ["small", "stateless5-M"], "cuda": ["stateless5-M-1000s", "zipformer-M-1000s"]}
@@ -175,7 +177,8 @@ def make_step(
     load = WORKLOADS[size]
     shape = BatchShape(load.vocab_size, load.utterances, load.frames / _FRAMES_PER_SECOND, load.tokens, varies)
     model = {"pretrained": pretrained} if size.startswith("pretrained") else {"model_size": load.preset or size}
-    step = RandomStep({**model, "precision": precision, "guard": guard}, shape, device)
+    flags = {**model, "precision": precision, "guard": guard} | ({"causal": True} if load.causal else {})
+    step = RandomStep(flags, shape, device)
     if compiled:
         compile_layers(step.model)
     return step
