@@ -21,7 +21,7 @@ from icefall_stable.model.transducer import Transducer
 
 NOT_FINITE = "the model's output is not finite; `icefall-stable inspect` checks its weights"
 BATCH_SECONDS = 40  # suits the segments of long recordings
-_FEWEST_ROWS = 1000
+_FEWEST_ROWS, _FEWEST_GPU_ROWS = 1000, 3000
 _BATCHES_PER_SEARCH = 6
 _LAST_WORD_FRAMES = 30
 _SPEECH_LEVEL = 0.25  # of the way from an utterance's quiet frames to its loud ones
@@ -109,9 +109,9 @@ class Recognizer:
 
 
 def batch_seconds(model: Transducer) -> float:
-    """For the segments of long recordings. Products over fewer rows spend much of their time on reading the weights."""
-    encoder = model.encoder
-    return max(BATCH_SECONDS, _FEWEST_ROWS * encoder.subsampling_factor / encoder.front_end.frames_per_second)
+    """For the segments of long recordings. With fewer rows, much of the time goes to reading weights or launching."""
+    encoder, rows = model.encoder, _FEWEST_GPU_ROWS if next(model.parameters()).is_cuda else _FEWEST_ROWS
+    return max(BATCH_SECONDS, rows * encoder.subsampling_factor / encoder.front_end.frames_per_second)
 
 
 def streaming_encoder(encoder: Encoder) -> StreamingEncoder:

@@ -1,6 +1,10 @@
 """Linear layers for large published encoders, whose products are nearly all of their time."""
 
-from typing import Any
+import functools
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +16,26 @@ from icefall_stable.model.fast_paths import can_run_natively
 ONE_DNN_HELPS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Without these instructions, bfloat16 products are slower than float32 ones.
 HAS_BFLOAT16 = ONE_DNN_HELPS and torch.cpu._is_avx512_bf16_supported()
+
+_Forward = TypeVar("_Forward", bound=Callable[..., Any])
+_switching = threading.RLock()  # the setting is the process's, and a server has several threads
+
+
+def with_tf32(forward: _Forward) -> _Forward:
+    """For a method whose first argument is the input: inference on a GPU uses tensor cores, as training does."""
+
+    @functools.wraps(forward)
+    def run(self: Any, x: Tensor, *arguments: Any, **options: Any) -> Any:
+        if not x.is_cuda or torch.is_grad_enabled():
+            return forward(self, x, *arguments, **options)
+        with _switching, ExitStack() as undo:
+            with suppress(RuntimeError):  # torch's answer once the program has chosen by its newer switch
+                if not (matmul := torch.backends.cuda.matmul).allow_tf32:
+                    matmul.allow_tf32 = True
+                    undo.callback(setattr, matmul, "allow_tf32", False)
+            return forward(self, x, *arguments, **options)
+
+    return cast(_Forward, run)
 
 
 class Product(nn.Linear):

@@ -1,7 +1,10 @@
 import pytest
 import torch
+from torch.backends.cuda import matmul
 
 from icefall_stable import Transcriber, open_model
+from icefall_stable.decoding.recognizer import Recognizer, batch_seconds
+from icefall_stable.decoding.search.config import SearchConfig
 from tests.support.corpus import tone_audio
 from tests.support.pretrained_models import save_tiny_model
 
@@ -19,3 +22,11 @@ def test_a_published_model_on_a_gpu_agrees_with_the_cpu(tmp_path, kind):
     stream = transcriber.stream()
     stream.accept(tone_audio("ONE"))
     assert stream.finish().duration == transcriber.transcribe(tone_audio("ONE")).duration
+
+
+def test_inference_takes_larger_batches_on_tensor_cores_and_leaves_the_setting_as_it_was(tmp_path):
+    model, seen = open_model(save_tiny_model(tmp_path, "parakeet"), device="cuda").model, []
+    model.encoder.backbone.layers[0].register_forward_pre_hook(lambda *_: seen.append(matmul.allow_tf32))
+    Recognizer(model, SearchConfig()).encode([torch.randn(50, 80)])
+    assert seen == [True] and not matmul.allow_tf32
+    assert batch_seconds(model) == 240

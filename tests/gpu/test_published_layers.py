@@ -7,10 +7,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from icefall_stable.model.fast_paths import plain_layers
+from icefall_stable.model.pretrained import fastconformer_gpu
 from icefall_stable.model.pretrained.adapters import Adapted, LowRank, adapt
 from icefall_stable.model.pretrained.backbones import architecture
 from icefall_stable.model.pretrained.fastconformer import CausalFastConformer, FastConformer
-from icefall_stable.model.pretrained.residual_norm import add_and_norm
+from icefall_stable.model.pretrained.residual_norm import add_and_norm, rounded_rows
 from icefall_stable.model.pretrained.working_weights import working_weights
 from tests.support.pretrained_models import KINDS
 
@@ -109,7 +110,9 @@ def assert_agrees(backbone, rank, dim, lengths, dtype):
         (CausalFastConformer, 0, True, torch.float16),
     ],
 )
-def test_a_fastconformer(kind, rank, has_biases, dtype):
+def test_a_fastconformer(kind, rank, has_biases, dtype, monkeypatch):
+    if has_biases:  # which give the spare rows values
+        monkeypatch.setattr(fastconformer_gpu, "rounded_rows", lambda rows: rows + 5)
     sizes = _SIZES | dict.fromkeys(("attention_bias", "convolution_bias"), has_biases)
     assert not assert_agrees(kind("tiny", {"encoder_config": sizes}), rank, 16, [141, 60], dtype)
 
@@ -163,3 +166,9 @@ def test_the_norm_of_wide_rows_with_a_large_mean_and_a_nan():
     spoilt = x.detach().clone()
     spoilt[2, 519] = torch.nan
     assert add_and_norm(spoilt, None, norm, torch.float16)[1].isnan().sum(1).tolist() == [0, 0, 520, 0, 0, 0]
+
+
+def test_rows_are_rounded_to_few_sizes_with_little_waste():
+    rows = range(2000, 40_000)
+    assert len(set(map(rounded_rows, rows))) < 130
+    assert all(0 <= rounded_rows(count) - count < count / 16 for count in rows)

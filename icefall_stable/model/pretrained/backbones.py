@@ -22,9 +22,9 @@ from icefall_stable.features.frames import Frames
 from icefall_stable.model.encoder import padding_mask
 from icefall_stable.model.fast_paths import can_rewrite, can_run_natively
 from icefall_stable.model.pretrained import front_ends, whisper_gpu
-from icefall_stable.model.pretrained.convolutions import make_plan_free, wants_no_plans
+from icefall_stable.model.pretrained.convolutions import convolve_in_groups, make_plan_free, wants_no_plans
 from icefall_stable.model.pretrained.source import import_transformers
-from icefall_stable.model.products import ONE_DNN_HELPS
+from icefall_stable.model.products import ONE_DNN_HELPS, with_tf32
 
 _SAMPLES_AT_ONCE = 320_000
 _MASKED = -1e4  # added to attention scores; finite in float16
@@ -60,6 +60,7 @@ class Backbone(nn.Module, ABC):
         stages = [("stem", self.stem), *((f"layer{i}", layer) for i, layer in enumerate(self.layers, start=1))]
         return dict([*stages[first:], ("norm", self.norm)]) if stages[first:] else {}
 
+    @with_tf32
     def forward(
         self, x: Tensor, lengths: Tensor, stages: range, keep: Collection[int], recompute: bool = False
     ) -> dict[int, Tensor]:
@@ -199,7 +200,8 @@ class Wav2Vec2(Backbone):
         positions, y = stem.positions, x.transpose(1, 2)
         if getattr(positions, "batch_norm", None) is not None:
             y = positions.batch_norm(y)
-        y = positions.activation(positions.padding(positions.conv(_zero_padding(y, lengths, axis=2))))
+        y = convolve_in_groups(_zero_padding(y, lengths, axis=2), positions.conv)
+        y = positions.activation(positions.padding(y))
         return stem.norm(x + y.transpose(1, 2))
 
 

@@ -29,6 +29,14 @@ class PlanFreeConv1d(nn.Conv1d):
         return F.linear(x.contiguous(), self.weight.transpose(1, 2).flatten(1), self.bias).transpose(1, 2)
 
 
+def convolve_in_groups(x: Tensor, conv: nn.Conv1d) -> Tensor:
+    """`conv(x)`. cuDNN uses tensor cores for a grouped convolution only if the channels are last."""
+    if not wants_no_plans(x):
+        return conv(x)
+    image, weight = (one[:, :, None].contiguous(memory_format=torch.channels_last) for one in (x, conv.weight))
+    return F.conv2d(image, weight, conv.bias, padding=(0, int(conv.padding[0])), groups=conv.groups)[:, :, 0]
+
+
 def make_plan_free(module: nn.Module) -> None:
     """Its ordinary and depthwise convolutions over time. They keep their weights and names."""
     for conv in module.modules():

@@ -19,7 +19,7 @@ from icefall_stable.model.pretrained import front_ends
 from icefall_stable.model.pretrained.backbones import Backbone, recomputed
 from icefall_stable.model.pretrained.convolutions import convolve_features, wants_no_plans
 from icefall_stable.model.pretrained.fastconformer_layers import Block, Layer, Past, Sizes
-from icefall_stable.model.products import Product
+from icefall_stable.model.products import Product, with_tf32
 
 _KERNEL, _STRIDE = 3, 2  # of each step of subsampling
 _FIXED = {
@@ -136,6 +136,7 @@ class FastConformer(Backbone):
     def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
         return self._projected(self.subsampling.convolve(features, lengths))
 
+    @with_tf32
     def forward(
         self, x: Tensor, lengths: Tensor, stages: range, keep: Collection[int], recompute: bool = False
     ) -> dict[int, Tensor]:

@@ -27,21 +27,25 @@ struct Queries {
 template <class T>
 struct JoinGradients {
   static constexpr int kSums = 2;
-  int64_t rows, width, head_width;
+  int64_t rows, width, real_rows, head_width;
   double scale;
-  const T *for_keys, *for_positions, *keys, *values;  // the second is (H, R, d), and the others (R, H, d)
+  const T *for_keys, *for_positions, *keys, *values;  // the second is (H, rows, d), the others (real_rows, H, d)
   T* qkv;
   float* sums;
 
   __device__ void visit(int64_t row, int64_t column, Pack* sum) const {
     const int64_t head = unsigned(column) / unsigned(head_width), at = row * width + column;
+    T* to = qkv + 3 * row * width + column;
+    if (row >= real_rows) {
+      for (int part = 0; part < 3; ++part) store_pack(to + part * width, Pack{});
+      return;
+    }
     Pack a = load_pack(for_keys + at);
     const Pack b = load_pack(for_positions + (head * (rows - 1) + row) * head_width + column);
     const auto key = *reinterpret_cast<const StoredPack<T>*>(keys + at);
     const auto value = *reinterpret_cast<const StoredPack<T>*>(values + at);
     FOR_PACK(i) sum[0][i] += a[i], sum[1][i] += b[i] * float(scale);
     FOR_PACK(i) a[i] += b[i] * float(scale);
-    T* to = qkv + 3 * row * width + column;
     store_pack(to, a);
     *reinterpret_cast<StoredPack<T>*>(to + width) = key;
     *reinterpret_cast<StoredPack<T>*>(to + 2 * width) = value;
@@ -54,7 +58,7 @@ struct Shift {
   int64_t count, heads, frames, reach, is_backward;
   double masked;
   const bool* hidden;
-  int64_t hidden_strides[2], bias_strides[3];
+  int64_t scores_per_head, hidden_strides[2], bias_strides[3];
   T *scores, *bias;  // the backward pass reads the second's gradient, and writes the first's
 };
 
@@ -65,14 +69,14 @@ KERNEL shift_kernel(const Shift<T> p) {
     const int64_t i = unsigned(row) % frames, n = sequence % count, h = sequence / count, first = p.reach - 1 - i;
     const bool* __restrict__ hidden = p.hidden + n * p.hidden_strides[0] + i * p.hidden_strides[1];
     T* __restrict__ bias = p.bias + n * p.bias_strides[0] + h * p.bias_strides[1] + i * p.bias_strides[2];
-    T* __restrict__ scores = p.scores + row * 2 * p.reach;
+    T* __restrict__ scores = p.scores + h * p.scores_per_head + (n * p.frames + i) * 2 * p.reach;
     if (p.is_backward) {
       FOR_LANE(offset, 2 * p.reach) {
         const int64_t j = offset - first;
         scores[offset] = j >= 0 && j < p.frames && !hidden[j] ? bias[j] : T(0.f);
       }
     } else {
-      FOR_LANE(j, p.reach) bias[j] = j < p.frames && !hidden[j] ? scores[first + j] : T(float(p.masked));
+      FOR_LANE(j, p.bias_strides[2]) bias[j] = j < p.frames && !hidden[j] ? scores[first + j] : T(float(p.masked));
     }
   }
 }
@@ -87,7 +91,7 @@ int run(const Shift<T>& p) {
 template <class T>
 struct Gate {
   static constexpr int kSums = 0;
-  int64_t rows, width;
+  int64_t rows, width, real_rows;
   const bool* padding;
   const T *x, *of_y;  // with the second, the result is the gradient of x
   T* result;
@@ -95,15 +99,15 @@ struct Gate {
   __device__ void visit(int64_t row, int64_t column, Pack*) const {
     const int64_t at = row * width + column, in_x = at + row * width;
     Pack a = load_pack(x + in_x), b = load_pack(x + in_x + width);
-    const bool is_padding = padding[row];
+    const bool is_padding = row >= real_rows || padding[row];
     if (!of_y) {
       FOR_PACK(i) a[i] = is_padding ? 0 : a[i] * sigmoid(b[i]);
       return store_pack(result + at, a);
     }
-    const Pack dy = load_pack(of_y + at);
+    const Pack dy = is_padding ? Pack{} : load_pack(of_y + at);
     FOR_PACK(i) {
-      const float gate = sigmoid(b[i]), grad = is_padding ? 0 : dy[i];
-      b[i] = grad * a[i] * gate * (1 - gate), a[i] = grad * gate;
+      const float gate = sigmoid(b[i]);
+      b[i] = dy[i] * a[i] * gate * (1 - gate), a[i] = dy[i] * gate;
     }
     store_pack(result + in_x, a);
     store_pack(result + in_x + width, b);

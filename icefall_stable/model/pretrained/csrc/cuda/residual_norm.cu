@@ -2,6 +2,8 @@
 //
 //   s = x + a branch      z = (s - mean(s)) / deviation(s)      y = gain z + shift
 //   ds = ds' + (g - mean(g) - z mean(g z)) / deviation, where g = gain dy, and ds' comes from the stream's later uses
+//
+// y and the branch may have spare rows, up to `all_rows`. Those are never read, and are written as zeros.
 #include "../../../csrc/cuda/columns.h"
 
 namespace icefall {
@@ -29,7 +31,7 @@ struct Output {
 
 template <class T>
 struct Forward {
-  int64_t rows, width;
+  int64_t all_rows, rows, width;
   double weight, epsilon;
   const float *x, *gain, *shift;
   const T* branch;  // if null, `s` is `x`
@@ -40,8 +42,12 @@ struct Forward {
 
 template <class T>
 KERNEL forward_kernel(const Forward<T> p) {
-  FOR_WARP(row, p.rows) {
+  FOR_WARP(row, p.all_rows) {
     const int64_t first = row * p.width;
+    if (row >= p.rows) {
+      FOR_LANE_PACK(column, p.width) p.y.store(first + column, Pack{});
+      continue;
+    }
     float sum = 0, squares = 0;
     FOR_LANE_PACK(column, p.width) {
       Pack s = load_pack(p.x + first + column);
@@ -70,7 +76,7 @@ KERNEL forward_kernel(const Forward<T> p) {
 
 template <class T>
 struct Backward {
-  int64_t rows, width;
+  int64_t all_rows, rows, width;
   const float* s;
   const Statistics* statistics;
   Output<T> of_y;
@@ -82,8 +88,12 @@ struct Backward {
 
 template <class T>
 KERNEL backward_kernel(const Backward<T> p) {
-  FOR_WARP(row, p.rows) {
+  FOR_WARP(row, p.all_rows) {
     const int64_t first = row * p.width;
+    if (row >= p.rows) {
+      FOR_LANE_PACK(column, p.width) store_pack(p.of_branch + first + column, Pack{});
+      continue;
+    }
     const Statistics statistics = p.statistics[row];
     float sum = 0, product = 0;
     FOR_LANE_PACK(column, p.width) {
@@ -96,7 +106,9 @@ KERNEL backward_kernel(const Backward<T> p) {
       const Pack s = load_pack(p.s + first + column), dy = p.of_y.load(first + column);
       const Pack gain = load_pack(p.gain + column);
       Pack ds = p.of_s ? load_pack(p.of_s + first + column) : Pack{};
-      FOR_PACK(i) ds[i] += (gain[i] * dy[i] - sum - statistics.normalised(s[i]) * product) * statistics.inverse_deviation;
+      FOR_PACK(i) {
+        ds[i] += (gain[i] * dy[i] - sum - statistics.normalised(s[i]) * product) * statistics.inverse_deviation;
+      }
       store_pack(p.of_x + first + column, ds);
       FOR_PACK(i) ds[i] *= float(p.weight);
       if (p.of_branch) store_pack(p.of_branch + first + column, ds);
@@ -106,12 +118,12 @@ KERNEL backward_kernel(const Backward<T> p) {
 
 template <class T>
 int run(const Forward<T>& p) {
-  return p.width % kPack ? kWrongArguments : launch_warps(forward_kernel<T>, p.rows, p);
+  return p.width % kPack ? kWrongArguments : launch_warps(forward_kernel<T>, p.all_rows, p);
 }
 
 template <class T>
 int run(const Backward<T>& p) {
-  return p.width % kPack ? kWrongArguments : launch_warps(backward_kernel<T>, p.rows, p);
+  return p.width % kPack ? kWrongArguments : launch_warps(backward_kernel<T>, p.all_rows, p);
 }
 
 }  // namespace residual_norm
