@@ -122,8 +122,8 @@ def test_a_fastconformer(kind, rank, has_biases, dtype, monkeypatch):
     [
         ("whisper", 0, None, []),
         ("whisper", 4, torch.bfloat16, []),
-        ("wav2vec2", 4, None, [2]),  # the positions' convolution
-        ("xls-r", 0, None, [2]),
+        ("wav2vec2", 4, None, []),
+        ("xls-r", 0, None, []),
         ("w2v-bert", 0, None, []),
         ("parakeet-ctc", 0, None, [1, 8, 1, 8, 1]),  # transformers' subsampling, with channels first
     ],
@@ -131,7 +131,8 @@ def test_a_fastconformer(kind, rank, has_biases, dtype, monkeypatch):
 def test_a_backbone_of_transformers(kind, rank, dtype, left_to_torch):
     pytest.importorskip("transformers")
     model_type, dim, lengths = _OF_TRANSFORMERS[kind]
-    backbone_class, model_class, config = architecture(kind, {"model_type": model_type, **KINDS[kind][1]})
+    settings = {"model_type": model_type, **KINDS[kind][1], "num_conv_pos_embeddings": 48}
+    backbone_class, model_class, config = architecture(kind, settings)
     assert assert_agrees(backbone_class(model_class(config)), rank, dim, lengths, dtype) == left_to_torch
 
 

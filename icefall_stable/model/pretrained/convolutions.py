@@ -8,6 +8,8 @@ from icefall_stable.model.depthwise import Margins, depthwise
 from icefall_stable.model.fast_paths import can_rewrite
 from icefall_stable.model.pretrained.working_weights import working_dtype
 
+_TAPS_IN_RUN = 16
+
 
 def wants_no_plans(x: Tensor) -> bool:
     return x.is_cuda and can_rewrite(x)
@@ -30,11 +32,23 @@ class PlanFreeConv1d(nn.Conv1d):
 
 
 def convolve_in_groups(x: Tensor, conv: nn.Conv1d) -> Tensor:
-    """`conv(x)`. cuDNN uses tensor cores for a grouped convolution only if the channels are last."""
-    if not wants_no_plans(x):
+    """`conv(x)` for wav2vec2's positions, whose 128 taps cuDNN takes without tensor cores.
+
+    Patches of all taps would be 128 times the size of `x`. So one product applies each run of 16 taps to patches of
+    16 frames, and the runs' results are added, each shifted by its place.
+    """
+    (kernel,), (zeros,), groups = conv.kernel_size, map(int, conv.padding), conv.groups
+    if not wants_no_plans(x) or kernel % _TAPS_IN_RUN or conv.bias is None:
         return conv(x)
-    image, weight = (one[:, :, None].contiguous(memory_format=torch.channels_last) for one in (x, conv.weight))
-    return F.conv2d(image, weight, conv.bias, padding=(0, int(conv.padding[0])), groups=conv.groups)[:, :, 0]
+    (count, channels, frames), runs = x.shape, kernel // _TAPS_IN_RUN
+    size, padded = channels // groups, frames + 2 * zeros
+    by_group = x.to(working_dtype()).unflatten(1, (groups, size)).permute(1, 0, 3, 2)
+    patches = F.pad(by_group, (0, 0, zeros, zeros)).flatten(1).unfold(1, _TAPS_IN_RUN * size, size).contiguous()
+    weight = conv.weight.view(groups, size, size, runs, _TAPS_IN_RUN).permute(0, 4, 2, 3, 1)
+    parts, row = torch.bmm(patches, weight.reshape(groups, -1, runs * size)), runs * size
+    strides = padded * row, row, parts.stride(0), _TAPS_IN_RUN * row + size, 1
+    y = parts.as_strided((count, padded - kernel + 1, groups, runs, size), strides).sum(dim=3, dtype=parts.dtype)
+    return (y.flatten(2) + conv.bias.to(y.dtype)).transpose(1, 2)
 
 
 def make_plan_free(module: nn.Module) -> None:
