@@ -53,7 +53,7 @@ def can_fuse_on_gpu(x: Tensor) -> bool:
 
 def can_run_on_gpu(x: Tensor, *widths: int) -> bool:
     """Whether our CUDA kernels can take `x`, in rows of these widths. They sum in no fixed order."""
-    return _fused.get() and suits_gpu_kernels(x, *widths)
+    return suits_gpu_kernels(x, *widths) and _fused.get()  # in this order, as a compiler cannot trace the second
 
 
 def suits_gpu_kernels(x: Tensor, *widths: int) -> bool:
