@@ -131,10 +131,9 @@ def test_fused_half_precision_is_as_near_to_float32_as_the_plain_layers_are(dtyp
 @pytest.mark.parametrize("lengths", [(9,), (60, 33)])
 def test_decoding_is_the_cpus(causal, lengths):
     encoder, batch = make_model(**FUSED, causal=causal, chunk_size="8").encoder, make_features(*lengths)
-    with torch.inference_mode():
-        wanted = [encoder(*batch)[0], encoder.forward_each(*batch)[0]]
+    wanted = [encoder(*batch)[0], encoder.forward_each(*batch)[0]]
     encoder, batch = encoder.to(GPU), (batch[0].to(GPU), batch[1])
-    with torch.no_grad():
+    with torch.no_grad() if simulated_gpu.active else torch.inference_mode():  # which the simulation lacks
         assert distance([encoder(*batch)[0], encoder.forward_each(*batch)[0]], wanted) < 1e-5
 
 

@@ -7,7 +7,8 @@ A step takes the gradient of what was made last, which it may overwrite, and ret
 The kernel that writes the gradient of a linear layer's output also sums it, for the bias.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -225,6 +226,13 @@ def _cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return copies
 
 
+@contextmanager
+def _bare_operators() -> Iterator[None]:
+    """Without autocast, and without autograd's records of views and versions, which take an eighth of the time."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch.autocast("cuda", enabled=False):
+        yield
+
+
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -234,7 +242,7 @@ class _Recorded(torch.autograd.Function):
         ctx.tape, ctx.used, ctx.steps = tape, used, []
         tape.steps = ctx.steps if learns else None
         try:
-            with torch.autocast("cuda", enabled=False):
+            with _bare_operators():
                 return record(tape, x.contiguous()).view(x.shape)
         finally:
             tape.steps = None  # they refer to the tape, and such a circle would hold on to the activations
@@ -248,7 +256,7 @@ class _Recorded(torch.autograd.Function):
         ctx.tape, summed, gradients = None, used.biases + used.vectors, tape.gradients
         zeros = grad.new_zeros(sum(parameter.numel() for parameter in summed))
         gradients.update(zip(map(id, summed), _unflatten_dense_tensors(zeros, summed), strict=True))
-        with torch.autocast("cuda", enabled=False):
+        with _bare_operators():
             while ctx.steps:
                 grad = ctx.steps.pop()(grad)
         learnt = [key for key in map(id, used.matrices) if key in gradients]

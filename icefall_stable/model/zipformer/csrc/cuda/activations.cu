@@ -180,7 +180,7 @@ struct OutputGateGradient {
   }
 };
 
-// The `factors` (rows, width) of a chunk of `rows` frames, from the tables `scales` (2, width, kernel) of its two edges.
+// The `factors` (rows, width) of a chunk of `rows` frames, from the tables `scales` (2, width, kernel) of its edges.
 template <class T>
 struct EdgeFactors {
   static constexpr int kSums = 0;

@@ -21,8 +21,8 @@ __device__ Pack load_or(const T* tensor, int64_t at, float otherwise) {
   return pack;
 }
 
-// The rows of a product's factors are rounded up (see `gpu.rounded`). A weight's gradient sums over them all, so whoever
-// writes one of its factors clears the `spare` rows. They are fewer than the `rows`, and each visit does its share.
+// The rows of a product's factors are rounded up (see `gpu.rounded`). A weight's gradient sums over them all, so
+// whoever writes a factor clears its `spare` rows. They are fewer than the `rows`, and each visit does its share.
 template <class T>
 __device__ void clear_spare(T* matrix, int64_t rows, int64_t spare, int64_t width, int64_t row, int64_t column) {
   if (row < spare) store_pack(matrix + (rows + row) * width + column, Pack{});
