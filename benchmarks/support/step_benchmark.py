@@ -1,6 +1,5 @@
 """Timing the real training step, guard included, against the time that its matrix products alone would need."""
 
-import gc
 import math
 import multiprocessing
 import resource
@@ -130,7 +129,6 @@ def time_step(config: BenchmarkConfig, size: str, layers: str) -> Timing:
     device = torch.device(config.device)
     with tune_process(), nullcontext() if layers == "default" else _only_torch():
         if device.type == "cuda":
-            gc.collect()
             torch.cuda.reset_peak_memory_stats(device)
         step = make_step(size, device, config.precision, layers == "compiled", True, config.varies, config.pretrained)
         warming = [_timed(step, device) for _ in range(VARIED_BATCHES if config.varies else _WARM_UP_STEPS)]

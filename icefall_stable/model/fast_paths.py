@@ -46,11 +46,6 @@ def can_run_natively(x: Tensor) -> bool:
     return suits_kernels(x) and _fused.get() and not torch.is_autocast_enabled("cpu")
 
 
-def can_fuse_on_gpu(x: Tensor) -> bool:
-    """Whether to use the forms that save a GPU launches and memory traffic."""
-    return x.is_cuda and (is_compiling() or (_fused.get() and not torch.jit.is_tracing()))
-
-
 def can_run_on_gpu(x: Tensor, *widths: int) -> bool:
     """Whether our CUDA kernels can take `x`, in rows of these widths. They sum in no fixed order."""
     return suits_gpu_kernels(x, *widths) and _fused.get()  # in this order, as a compiler cannot trace the second

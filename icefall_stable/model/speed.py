@@ -1,6 +1,7 @@
 """Process-wide settings that make training faster, and the opt-in compilation of the encoder's layers."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -40,7 +41,7 @@ def release_freed_memory() -> None:
 
 
 def tune_gpu() -> ExitStack:
-    """Let float32 products use tensor cores (TF32), and keep attention from cuDNN, which plans anew for each shape."""
+    """Let float32 products use tensor cores (TF32), and spare the host, which a fast GPU waits for."""
     undo, backend = ExitStack(), torch.backends.cuda
     if torch.cuda.is_available():
         # cuBLAS takes half a millisecond to choose a kernel for a new shape, and by default remembers only 8,192.
@@ -48,7 +49,11 @@ def tune_gpu() -> ExitStack:
         undo.callback(setattr, backend.matmul, "allow_tf32", backend.matmul.allow_tf32)
         backend.matmul.allow_tf32 = True
         undo.callback(backend.enable_cudnn_sdp, backend.cudnn_sdp_enabled())
-        backend.enable_cudnn_sdp(False)
+        backend.enable_cudnn_sdp(False)  # which plans anew for each shape
+        # Every twenty steps or so, Python would take as long as a step to look for garbage among torch's own objects.
+        gc.collect()
+        gc.freeze()
+        undo.callback(gc.unfreeze)
         # A rank has one GPU, so a thread for its backward passes would only cost the host up to a tenth of a step.
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
     return undo
