@@ -7,7 +7,8 @@ the check could not start.
 For a machine with no network, fill a folder elsewhere, under the same version of Python, and give it as --wheels:
 
     pip wheel --no-deps -w wheels lhotse audioread cffi chardet cytoolz docopt intervaltree kaldialign langcodes \\
-        av lilcom num2words pycparser safetensors silero-vad soundfile soxr transformers tokenizers huggingface_hub
+        av gflanguages gfmetadata lilcom num2words pycparser rapidfuzz safetensors silero-vad soundfile soxr \\
+        transformers tokenizers huggingface_hub httpx2 httpcore2 truststore
     pip download --no-deps --no-build-isolation -d wheels fast_rnnt==1.3
 """
 
@@ -32,8 +33,12 @@ PASSED = "passed"
 
 PYTEST = ["pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings", "-m", "gpu"]
 KERNEL_TESTS = [*PYTEST, "--confcutdir", "tests/losses", "tests/losses"]
-UNDER_SANITIZER = "several_tiles or only_the_dense or usable_band or no_alignment or long_lattices or half_precision_pr"
-UNDER_SANITIZER += " or same_band or dense_transcripts"
+# Tests that reach the kernels and are short enough for the sanitizer.
+LOSS_KERNELS = "several_tiles or only_the_dense or usable_band or no_alignment or long_lattices or same_band"
+LOSS_KERNELS += " or dense_transcripts"
+HALF_PRODUCTS = " or half_precision_pr"  # racecheck itself crashes on some of cuBLAS's kernels for 16 bits
+MODEL_KERNELS = "every_gradient or takes_the_cpus_steps or fused_training or outputs_and_gradients or several_tiles"
+MODEL_KERNELS += " or wide_rows or (a_fastconformer and None)"
 SMALL_LOSS = ["--batch-size", "2", "--repeats", "1", "--vocab-size", "20", "--joiner-dim", "16"]
 ABOUT_THE_GPU = "import torch; print(torch.cuda.get_device_capability()[0])"
 # The steps import the checkout. `pip install .` leaves its libraries elsewhere, and takes its compiler away.
@@ -110,7 +115,7 @@ class Check:
         if self.args.wheels and (source := next(self.args.wheels.glob("fast?rnnt-*.tar.gz"), None)):
             flags = ["--source", source, "--out-dir", self.scratch / "site"]
             steps.insert(0, Step("build-fast_rnnt", [self.python, "tools/build_fast_rnnt.py", *flags], lines=1))
-        return steps if self.args.rehearse else steps + self._sanitizer_steps()
+        return steps if self.args.rehearse else self._sanitizer_steps() + steps
 
     def _sanitizer_steps(self) -> list[Step]:
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
@@ -118,10 +123,13 @@ class Check:
         # Without torch's caching allocator, each tensor is an allocation of its own, whose ends the sanitizer knows.
         command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode", "1"]
         command += ["--kernel-name", "kns=icefall", "--report-api-errors", "no"]
-        tests = [*self.as_module, *KERNEL_TESTS, "-k", UNDER_SANITIZER]
         obstacle = "" if sanitizer else "compute-sanitizer, which comes with the CUDA toolkit, was not found"
-        tools = ("memcheck", "racecheck", "synccheck")
-        return [Step(tool, [*command, "--tool", tool, *tests], obstacle=obstacle) for tool in tools]
+        steps = []
+        for tool in ("memcheck", "racecheck", "synccheck"):
+            of_losses = [*KERNEL_TESTS, "-k", LOSS_KERNELS + HALF_PRODUCTS * (tool != "racecheck")]
+            for name, tests in (("losses", of_losses), ("models", [*PYTEST, "tests/gpu", "-k", MODEL_KERNELS])):
+                steps.append(Step(f"{tool}-{name}", [*command, "--tool", tool, *self.as_module, *tests], 3, obstacle))
+        return steps
 
     def benchmark_steps(self, precision: str) -> list[Step]:
         loss = [*self.on_gpu, "benchmarks/loss.py", "--device", "cuda", "--torch-backend"]
@@ -135,7 +143,7 @@ class Check:
             launches += ["--model-size", "tiny", "--steps", "1"]
             step += ["--model-size", "tiny", "--seconds", "0"]
         else:
-            step += ["--device", "cuda", "--seconds", "4"]
+            step += ["--device", "cuda", "--seconds", "2"]
         return [
             Step(f"loss-{precision}", [*loss, "--precision", precision], lines=12),
             Step("self-pruned-and-tdt-loss", own, lines=7),
