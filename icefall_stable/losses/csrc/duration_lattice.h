@@ -1,4 +1,4 @@
-// The recursion of token-and-duration transducers, node by node, for the CPU and CUDA kernels alike.
+// The recursion of token-and-duration transducers, node by node. cuda/durations.h has its own two sweeps.
 // kernels/reference_durations.py defines the lattice. With w an arc's weight,
 //     beta(n)  = log sum over arcs n -> m of exp(w + beta(m)),     0 at the last node,
 //     alpha(n) = log sum over arcs m -> n of exp(alpha(m) + w),    -beta at the first node,
@@ -35,13 +35,11 @@ struct DurationLattice {
 
 // One utterance of a DurationLattice.
 template <class Real>
-class DurationSweep {
+struct DurationSweep {
   enum Score : int64_t { kToken, kBlank, kDurations };
 
   const DurationLattice<Real>& p;
   const int64_t b, width;
-
- public:
   const Span span;
 
   ANYWHERE DurationSweep(const DurationLattice<Real>& problem, int64_t utterance)
@@ -89,7 +87,6 @@ class DurationSweep {
     }
   }
 
- private:
   struct Arrival {
     int64_t t, s;
     double ridge;

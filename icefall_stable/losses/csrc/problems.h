@@ -1,7 +1,7 @@
 // The arguments of each kernel, and the per-cell logic that the CPU and CUDA versions share.
 //
-// kernels/native.py fills these structs field by field, so every field has eight bytes and their order is the
-// interface. All arrays are contiguous. kernels/reference.py says what each kernel computes, in plain torch.
+// kernels/native.py and cuda.py fill these structs field by field, so every field has eight bytes and their order is
+// the interface. All arrays are contiguous. kernels/reference.py says what each kernel computes, in plain torch.
 #pragma once
 
 #include <cmath>
@@ -100,7 +100,7 @@ struct SimpleJoiner {
   const Span* spans;
   int64_t B, S, T, V, px_columns, blank;
   double scale;
-  Real* normalizer;  // (B, S + 1, T, 2): a shift and a reciprocal sum, in each back end's own convention
+  Real* normalizer;  // (B, S + 1, T, 2): a shift and a reciprocal sum
 
   ANYWHERE int64_t row(int64_t b, int64_t s) const { return b * (S + 1) + s; }
   ANYWHERE int64_t token_arc(int64_t b, int64_t s, int64_t t) const { return (b * S + s) * px_columns + t; }
@@ -339,13 +339,11 @@ struct Ctc {
 }  // namespace icefall
 
 // Exports `name`, which runs Problem<float> or Problem<double> through the `run` overload of the including file.
-// Further arguments are statements that handle other dtypes.
-#define ENTRY_POINT(name, Problem, ...)                                                                          \
+#define ENTRY_POINT(name, Problem)                                                                               \
   extern "C" __attribute__((visibility("default"))) int name(const void* problem, int64_t size, int64_t dtype) { \
     using namespace icefall;                                                                                     \
     if (size != sizeof(Problem<float>)) return kWrongArguments;                                                  \
     if (dtype == kFloat32) return run(*static_cast<const Problem<float>*>(problem));                             \
     if (dtype == kFloat64) return run(*static_cast<const Problem<double>*>(problem));                            \
-    __VA_ARGS__                                                                                                  \
     return kWrongArguments;                                                                                      \
   }
