@@ -1,5 +1,6 @@
 """The real joiner at the nodes of a band, forwards and backwards, a few thousand nodes at a time."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from icefall_stable.losses.bounds import Band
 from icefall_stable.losses.inputs import Lattices, to_device
 
 # Working memory. On the CPU each buffer should stay in the cache; a GPU wants few, large launches.
-CHUNK_BYTES = {"cpu": 8 << 20, "other": 768 << 20}
+CHUNK_BYTES = {"cpu": 8 << 20, "other": 2 << 30}
+GPU_MEMORY_SHARE = 32  # and a GPU gives at most this part of its memory
 LEAST_CHUNK_NODES = 512  # smaller matrix products are slow
 ROW_MULTIPLE = 8  # cuBLAS's fast kernels need rows that start at multiples of 16 bytes
 
@@ -66,10 +68,15 @@ def join(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
 
 
-def chunk_nodes(row_size: int, dtype: torch.dtype, on_gpu: bool) -> int:
+def chunk_nodes(row_size: int, dtype: torch.dtype, gpu: torch.device | None) -> int:
     """How many nodes to take at a time, with `row_size` values for each."""
-    row_bytes = row_size * torch.finfo(dtype).bits // 8
-    return max(LEAST_CHUNK_NODES, CHUNK_BYTES["other" if on_gpu else "cpu"] // row_bytes)
+    size = CHUNK_BYTES["cpu"] if gpu is None else min(CHUNK_BYTES["other"], _memory(gpu) // GPU_MEMORY_SHARE)
+    return max(LEAST_CHUNK_NODES, size // (row_size * torch.finfo(dtype).bits // 8))
+
+
+@functools.cache
+def _memory(gpu: torch.device) -> int:
+    return torch.cuda.get_device_properties(gpu).total_memory if gpu.type == "cuda" else 8 << 30
 
 
 def even_slices(start: int, stop: int, most: int) -> Iterator[slice]:
@@ -88,7 +95,7 @@ class Joiner:
         self.am, self.lm, self.weight, self.bias, *self.duration_layer = self.inputs = inputs
         self.activation = activation
         self.nodes, self.kernels, self.blank = nodes, lattices.kernels, lattices.blank
-        self.chunk_nodes = chunk_nodes(max(self.weight.shape), self.weight.dtype, on_gpu=False)
+        self.chunk_nodes = chunk_nodes(max(self.weight.shape), self.weight.dtype, gpu=None)
         self._buffers: dict[str, Tensor] = {}
 
     def buffer(self, name: str, rows: int, columns: int) -> Tensor:

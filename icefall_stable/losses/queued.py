@@ -20,7 +20,7 @@ from icefall_stable.losses.joiner import ROW_MULTIPLE, Gradients, Plan, join
 def _pieces(weight: Tensor, *per_node: Tensor) -> list[Sequence[Tensor]]:
     """Tensors (N, ...), cut alike. Only the first piece may be short, so that the most logits are kept."""
     (V, J), N = weight.shape, per_node[0].shape[0]
-    most = joiner.chunk_nodes(V + 2 * J, weight.dtype, on_gpu=True)  # the logits, the activation and its gradient
+    most = joiner.chunk_nodes(V + 2 * J, weight.dtype, weight.device)  # the logits, the activation and its gradient
     if most >= N:
         return [per_node]
     whole, rest = divmod(N - 1, most)

@@ -83,7 +83,7 @@ def _sketch(
         return scores
     vocabularies, tokens, sizes = _own_tokens(symbols, lattices)
     am_rows, lm_rows = (torch.arange(B * n, device=device).view(B, n) for n in (T, P))
-    most_nodes = joiner.chunk_nodes(max(J, D + max(sizes)), dtype, kernels.runs_ahead(device))
+    most_nodes = joiner.chunk_nodes(max(J, D + max(sizes)), dtype, device if kernels.runs_ahead(device) else None)
     buffer = kernels.empty((max(P, min(most_nodes, B * T * P)), J), am, dtype)
     for block, frames, positions in _blocks(lattices, most_nodes):
         own_weight, own_bias = _own_layer(weight, bias, vocabularies[block, : max(sizes[block])], D, dtype)

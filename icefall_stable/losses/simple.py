@@ -19,7 +19,7 @@ from icefall_stable.losses.kernels.layout import HALF_DTYPES, PADDING, constrain
 from icefall_stable.losses.kernels.reference import SimpleJoiner
 from icefall_stable.losses.recursion import lattice_losses
 
-_LEAST_SCALE = 1e-20  # stands for 0, which would turn an impossible arc's -inf into NaN
+LEAST_SCALE = 1e-20  # stands for 0, which would turn an impossible arc's -inf into NaN
 
 
 class _SmoothedArcs(torch.autograd.Function):
@@ -66,7 +66,7 @@ def smoothed_arcs(
         )
     if am_only_scale > 0 and am.dtype in HALF_DTYPES:  # each then has several gradients, whose sum is rounded once
         am, lm = am.float(), lm.float()
-    am, scale = am.contiguous(), max(1 - lm_only_scale - am_only_scale, _LEAST_SCALE)
+    am, scale = am.contiguous(), max(1 - lm_only_scale - am_only_scale, LEAST_SCALE)
     px, py = _SmoothedArcs.apply(am, lm, lm, lattices, scale, lm_only_scale)
     if am_only_scale > 0:
         unigram = _log_unigram(lm, lattices).expand_as(lm)

@@ -11,6 +11,7 @@ from icefall_stable.losses.inputs import check_choice, check_delay_penalty, chec
 from icefall_stable.losses.kernels.layout import penalize_delay
 from icefall_stable.losses.recursion import lattice_losses
 from icefall_stable.losses.simple import check_simple, smoothed_arcs
+from icefall_stable.losses.whole_step import Settings, whole_step
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ def transducer_losses(
         bounds: "paper", "legacy" or "search".
         expect_pruned_grad: False saves time while the pruned loss has a weight of 0. It changes no result.
     """
+    if expect_pruned_grad and am_only_scale == delay_penalty == 0:
+        settings = Settings(termination_symbol, s_range, bounds, rnnt_type, lm_only_scale, activation, product_dtype)
+        if results := whole_step((simple_am, simple_lm, am, lm, weight, bias), symbols, boundary, settings):
+            return TransducerLosses(*results)
+
     check_choice("bounds", bounds, BOUNDS)
     joiner = check_joiner(am, lm, weight, bias, symbols, product_dtype)
     check_shape("simple_am", simple_am, B=len(am), T=am.shape[1], V=len(weight))

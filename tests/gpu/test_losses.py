@@ -6,13 +6,13 @@ import torch
 from benchmarks.support.launch_count import EXACT, counting
 from icefall_stable import losses
 from tests.losses import duration_oracle
-from tests.losses.oracle import assert_close, loss_inputs, make_problem
+from tests.losses.oracle import assert_close, make_problem
 
 
-def count(loss, integers_on="cpu"):
+def count(loss, integers_on="cpu", dtype=torch.float32):
     """The counts of `loss(inputs, symbols, boundary)` and its backward pass."""
     p = make_problem([(4, 9), (2, 5)], vocab_size=12)
-    inputs = [x.cuda().requires_grad_() for x in (p.am, p.lm, *loss_inputs("fused", p))]
+    inputs = [x.cuda().requires_grad_() for x in (*[p.am.to(dtype), p.lm.to(dtype)] * 2, p.weight, p.bias)]
     symbols, boundary = p.symbols.to(integers_on), p.boundary.to(integers_on)
     assert losses.backend_name("cuda") == "native"
     with counting() as counts:
@@ -64,9 +64,11 @@ def test_a_loss_waits_only_to_fetch_integers(loss, integers_on, waits):
     assert counts.waits.total() == waits, counts.waits
 
 
-def test_a_step_has_few_launches_and_only_half_precision_products():
-    counts = count(both_losses(product_dtype=torch.float16))
-    assert counts.total_launches <= 36, counts.launches
+@pytest.mark.parametrize(("dtype", "most"), [(torch.float16, 18), (torch.float32, 36)], ids=["whole step", "general"])
+def test_a_step_has_few_launches_and_only_half_precision_products(dtype, most):
+    """Each call of the CUDA library counts as one."""
+    counts = count(both_losses(product_dtype=torch.float16), dtype=dtype)
+    assert counts.total_launches <= most and not counts.waits, counts.launches
     assert {kind for _, kind in counts.flops} == {"float16", EXACT}  # the simple loss's, which its own tests count
 
 

@@ -49,9 +49,9 @@ def test_only_a_node_that_underflows_takes_an_exponential_for_each_token(simulat
         loss_and_gradients(*problem(disagreements), "cuda")
         return count() - before
 
-    of_rows, nodes = B * (T + S + 1) * V, B * (S + 1) * T
-    assert of_rows <= exponentials(0) <= of_rows + 2 * nodes  # the lattice takes one for each position and step
-    assert 3 * (S + 1) * V <= exponentials(3) - of_rows <= 3 * 3 * (S + 1) * V + 2 * nodes
+    of_rows, swept = B * (T + S + 1) * V, B * (T + S) * 32
+    assert of_rows <= exponentials(0) <= of_rows + swept  # the lattice takes one for each thread and step
+    assert 3 * (S + 1) * V <= exponentials(3) - of_rows <= 3 * 3 * (S + 1) * V + swept
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 from icefall_stable import losses
 from icefall_stable.losses.kernels.cuda import CudaKernels
 from icefall_stable.losses.kernels.k2_recursion import K2Kernels
-from icefall_stable.losses.kernels.native import NativeKernels, contiguous
+from icefall_stable.losses.kernels.native import NativeKernels
 from icefall_stable.losses.kernels.reference import Kernels
 from icefall_stable.native import build, library
 from icefall_stable.native.gpu import DTYPE_CODES
@@ -76,9 +76,9 @@ def emulated_library(tmp_path_factory):
 class EmulatedKernels(CudaKernels):
     """The CUDA source, compiled for the host, on the host's tensors."""
 
-    def _run(self, name, like, *fields):
-        kept = contiguous(fields)
-        values = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in kept]
+    def launch(self, name, like, *fields):
+        assert all(x.is_contiguous() for x in fields if isinstance(x, torch.Tensor))
+        values = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in fields]
         layout = "".join("d" if isinstance(x, float) else "q" for x in values)
         self.library.call_packed(name, struct.pack("qqQ" + layout, DTYPE_CODES[like.dtype], 0, 0, *values))
 

@@ -25,8 +25,12 @@ class CudaKernels(NativeKernels):
     def runs_ahead(self, device: torch.device) -> bool:
         return True
 
+    def launch(self, name: str, like: Tensor, *fields: Field) -> None:
+        """`_run`, for tensors that are contiguous."""
+        gpu.launch("losses", name, like, *fields)
+
     def _run(self, name: str, like: Tensor, *fields: Field) -> None:
-        gpu.launch("losses", name, like, *contiguous(fields))
+        self.launch(name, like, *contiguous(fields))
 
     def _sweep_memory(self, like: Tensor, B: int, S: int, T: int, regular: bool) -> tuple[Tensor, Tensor, Tensor]:
         """A SortedLattice's total, scratch and cells."""

@@ -86,7 +86,7 @@ KERNEL search_bounds_kernel(const SearchBounds<Real> p) {
 
 template <class Real>
 int run(const WindowBounds<Real>& p) {
-  if (const int status = launch_warps(window_bounds_kernel<Real>, p.B * pieces(p.T, kFramesPerWarp), p)) return status;
+  TRY(launch_warps(window_bounds_kernel<Real>, p.B * pieces(p.T, kFramesPerWarp), p));
   return launch_warps(repair_bounds_kernel<Real>, p.B, p);
 }
 template <class Real>

@@ -11,8 +11,6 @@
 
 namespace icefall {
 
-constexpr int kMostSweepThreads = 1024;
-
 // A power of two, so that a node's lanes lie in one warp.
 ANYWHERE int lanes_for(int64_t durations) {
   int lanes = 1;
@@ -62,7 +60,8 @@ class DurationLane {
     exists &= start >= span.t0;
     if (!exists) start = span.t0, s = span.s0;
     const NodeState& from = sweep.state(start, s);
-    const double alpha = from.alpha, before = from.ridge, score = alpha + sweep.weight(start, s, symbol, has_arcs ? choice : 0);
+    const double alpha = from.alpha, before = from.ridge;
+    const double score = alpha + sweep.weight(start, s, symbol, has_arcs ? choice : 0);
     exists &= alpha != kNever;
     ridge = exists ? before + (score + beta) : kNever;
     return exists ? score : kNever;
@@ -152,7 +151,7 @@ KERNEL prepare_durations_kernel(const DurationLattice<Real> p) {
 }
 
 template <class Real>
-__global__ void __launch_bounds__(kMostSweepThreads) duration_lattice_kernel(const DurationLattice<Real> p) {
+SWEEP_KERNEL duration_lattice_kernel(const DurationLattice<Real> p) {
   FOR_BLOCK(b, p.B) {
     const DurationSweep<Real> sweep(p, b);
     const DurationLane<Real> lane(sweep);
@@ -188,10 +187,9 @@ KERNEL duration_gradient_kernel(const DurationLattice<Real> p) {
 
 template <class Real>
 int run(const DurationLattice<Real>& p) {
-  const int64_t nodes = p.B * p.T * (p.S + 1), warps = pieces(smaller(p.S + 1, p.T) * lanes_for(p.D), kWarp);
-  const int threads = int(smaller<int64_t>(larger<int64_t>(warps, 1) * kWarp, kMostSweepThreads));
-  if (const int status = launch_items(prepare_durations_kernel<Real>, nodes, p)) return status;
-  if (const int status = launch(duration_lattice_kernel<Real>, p.B, threads, p)) return status;
+  const int64_t nodes = p.B * p.T * (p.S + 1);
+  TRY(launch_items(prepare_durations_kernel<Real>, nodes, p));
+  TRY(launch(duration_lattice_kernel<Real>, p.B, sweep_threads_for(smaller(p.S + 1, p.T) * lanes_for(p.D)), p));
   return launch_items(duration_gradient_kernel<Real>, p.output == p.kGradient ? nodes : 0, p);
 }
 

@@ -10,8 +10,6 @@
 
 namespace icefall {
 
-constexpr int64_t kSharedPositions = 1024;  // longer transcripts keep their scores in global scratch
-
 // A node's arcs: first their scores, then their shares, and then their occupancies.
 template <class Real>
 struct alignas(2 * sizeof(Real)) Cell {
@@ -125,54 +123,67 @@ KERNEL unsort_nodes_kernel(const NodeLattice<Real> nodes) {
   }
 }
 
-// Replaces each cell by visit(whether the step is odd, position, cell), with a barrier before and after each step.
-// The steps' cells are `stride` apart. A thread fetches those of its first position well before it needs them.
-template <class Real, class Visit>
-__device__ void for_steps(Cell<Real>* cells, int64_t stride, int steps, int positions, const Visit& visit) {
-  constexpr int kAhead = 8;
+// Replaces each cell by visit(whether the step is odd, position, cell)(), with a barrier before and after each visit.
+// The second call does what the next step need not wait for. The steps' cells are `stride` apart, and a thread fetches
+// its own well before it needs them. A thread without a position visits `absent`, which saves a branch.
+template <bool kWide, class Real, class Visit>
+__device__ void for_steps(Cell<Real>* cells, int64_t stride, int steps, int positions, Real absent,
+                          const Visit& visit) {
+  constexpr int kAhead = sizeof(Real) == 4 ? 8 : 4;
   const int own = threadIdx.x, own_steps = own < positions ? steps : 0;
-  Cell<Real> now[kAhead], next[kAhead] = {};
-  UNROLLED(k, kAhead) if (k < own_steps) next[k] = cells[k * stride + own];
+  Cell<Real> now[kAhead], next[kAhead];
+  UNROLLED(k, kAhead) next[k] = k < own_steps ? cells[k * stride + own] : Cell<Real>{absent, absent};
   __syncthreads();
   for (int first = 0; first < steps; first += kAhead) {
     UNROLLED(k, kAhead) now[k] = next[k];
     UNROLLED(k, kAhead) if (first + kAhead + k < own_steps) next[k] = cells[(kAhead + k) * stride + own];
     UNROLLED(k, kAhead) {
       if (first + k >= steps) break;
-      if (own < positions) cells[own] = visit(k % 2, own, now[k]);
-      _Pragma("unroll 1") for (int s = own + kMaxThreads; s < positions; s += kMaxThreads)
-          cells[s] = visit(k % 2, s, cells[s]);
-      cells += stride;
+      const auto finish = visit(k % 2, own, now[k]);
+      if constexpr (kWide)
+        for (int s = own + blockDim.x; s < positions; s += blockDim.x) cells[s] = visit(k % 2, s, cells[s])();
       __syncthreads();
+      if (const Cell<Real> result = finish(); own < positions) cells[own] = result;
+      cells += stride;
     }
   }
 }
 
-// For a denominator from 1 to 2.
-__device__ inline float reciprocal(float x) { return __fdividef(1, x); }
-__device__ inline double reciprocal(double x) { return 1 / x; }
+// These two are for x from 0 to 1, where they need no branch.
+__device__ inline double one_over_1p(double x) { return 1 / (1 + x); }
+__device__ inline float one_over_1p(float x) { return __fdividef(1, 1 + x); }
+__device__ inline double unit_log1p(double x) { return log1p(x); }
+__device__ inline float unit_log1p(float x) {  // 2 atanh(z), whose series leaves less than 2e-9 after eight terms
+  const float z = __fdividef(x, 2 + x), w = z * z, w2 = w * w;
+  const float low = (2.f / 3 + 2.f / 5 * w) + w2 * (2.f / 7 + 2.f / 9 * w);
+  return 2 * z + z * w * (low + w2 * w2 * ((2.f / 11 + 2.f / 13 * w) + 2.f / 15 * w2));
+}
 
 // One utterance. `scores` has four arrays, `stride` apart. Steps alternate between them, so one barrier each is enough.
-template <class Real>
+template <bool kWide, class Real>
 __device__ void sweep(const SortedLattice<Real>& sorted, int64_t b, double* scores, int stride) {
   const Lattice<Real>& p = sorted.lattice;
   const Span span = p.spans[b];
   const int positions = int(span.s1 - span.s0 + 1), steps = int(span.t1 - span.t0 + p.regular * (positions - 1));
+  const int visited = larger<int>(positions, blockDim.x);
   Cell<Real>* const cells = sorted.cells + b * sorted.cells_each();
 
-  FOR_THREAD(s, 0, positions + 1) scores[s] = s == positions - 1 ? 0 : kNever, scores[stride + s] = kNever;
+  FOR_THREAD(s, 0, visited + 1) scores[s] = s == positions - 1 ? 0 : kNever, scores[stride + s] = kNever;
   bool broken = false;
-  for_steps(cells + larger(steps - 1, 0) * (p.S + 1), -(p.S + 1), steps, positions, [&](int odd, int s, Cell<Real> arcs) {
+  const auto backwards = [&](int odd, int s, Cell<Real> arcs) {
     const double* later = scores + odd * stride;
     const double token = arcs.token + later[s + 1], blank = arcs.blank + later[s];
     broken |= is_broken(arcs.token) | is_broken(arcs.blank);
     // Scores are doubles, since they grow with the utterance; only their difference goes through exp and log.
-    const Real lead = Real(token - blank), gap = lead > 0 ? -lead : lead;
-    const bool alive = lead == lead;  // -inf less -inf is NaN
-    const Real ratio = alive ? real_exp(gap) : 0, major = alive ? reciprocal(1 + ratio) : 0;
-    scores[(1 - odd) * stride + s] = (lead > 0 ? token : blank) + real_log1p(ratio);
-    return lead > 0 ? Cell<Real>{major, ratio * major} : Cell<Real>{ratio * major, major};
-  });
+    const Real lead = Real(token - blank);  // NaN if both are -inf, which fmax skips
+    const Real ratio = real_exp(std::fmax(-std::fabs(lead), Real(kNever)));
+    scores[(1 - odd) * stride + s] = (lead > 0 ? token : blank) + unit_log1p(ratio);
+    return [=] {
+      const Real major = lead == lead ? one_over_1p(ratio) : 0;
+      return lead > 0 ? Cell<Real>{major, ratio * major} : Cell<Real>{ratio * major, major};
+    };
+  };
+  for_steps<kWide>(cells + larger(steps - 1, 0) * (p.S + 1), -(p.S + 1), steps, positions, Real(kNever), backwards);
   double total = scores[steps % 2 * stride];
   if (__syncthreads_or(broken)) total = NAN;
   if (threadIdx.x == 0) p.total[b] = total;
@@ -180,48 +191,49 @@ __device__ void sweep(const SortedLattice<Real>& sorted, int64_t b, double* scor
 
   // Now they hold what arrives at each position by blank and by token. The likelier arc takes what the other leaves, so
   // rounding loses no probability however long the utterance is.
-  FOR_THREAD(s, 0, positions) scores[s] = s == 0, scores[stride + s] = scores[3 * stride + s] = 0;
+  FOR_THREAD(s, 0, visited) scores[s] = s == 0, scores[stride + s] = scores[3 * stride + s] = 0;
   const Real least = Real(p.least);
-  for_steps(cells, p.S + 1, steps, positions, [&](int odd, int s, Cell<Real> shares) {
+  for_steps<kWide>(cells, p.S + 1, steps, positions, Real(0), [&](int odd, int s, Cell<Real> shares) {
     const double* before = scores + odd * 2 * stride;
     double* after = scores + (1 - odd) * 2 * stride;
     const double node = before[s] + before[stride + s], minor = node * smaller(shares.token, shares.blank);
     const bool by_blank = shares.token < shares.blank;
-    const Real token = Real(after[stride + s + 1] = by_blank ? minor : node - minor);
-    const Real blank = Real(after[s] = by_blank ? node - minor : minor);
-    return Cell<Real>{token < least ? 0 : token, blank < least ? 0 : blank};
+    const double token = after[stride + s + 1] = by_blank ? minor : node - minor;
+    const double blank = after[s] = by_blank ? node - minor : minor;
+    return [=] { return Cell<Real>{Real(token) < least ? 0 : Real(token), Real(blank) < least ? 0 : Real(blank)}; };
   });
 }
 
-template <class Real, bool kShared>
-KERNEL lattice_kernel(const SortedLattice<Real> sorted) {
-  __shared__ double shared_scores[kShared ? 4 * kSharedPositions : 1];
+// A wide lattice has more positions than a block has threads, and keeps its scores in global scratch.
+template <class Real, bool kWide>
+SWEEP_KERNEL lattice_kernel(const SortedLattice<Real> sorted) {
+  __shared__ double shared_scores[kWide ? 1 : 4 * (kMostSweepThreads + 1)];
   const Lattice<Real>& p = sorted.lattice;
-  const int stride = int(kShared ? kSharedPositions : p.S + 3);
-  FOR_BLOCK(b, p.B) sweep(sorted, b, kShared ? shared_scores : p.scratch + b * 4 * stride, stride);
+  const int stride = kWide ? int(p.S + 3) : kMostSweepThreads + 1;
+  FOR_BLOCK(b, p.B) sweep<kWide>(sorted, b, kWide ? p.scratch + b * 4 * stride : shared_scores, stride);
 }
 
 // Clears the cells, fills them with `sort`, and sweeps them.
 template <class Real, class Problem>
 int sort_and_sweep(const SortedLattice<Real>& sorted, void (*sort)(Problem), int64_t items, const Problem& problem) {
   const Lattice<Real>& p = sorted.lattice;
-  if (const int status = launch_items(clear_cells_kernel<Real>, p.B * sorted.cells_each(), sorted)) return status;
-  if (const int status = launch_items(sort, items, problem)) return status;
-  const auto kernel = p.S + 3 <= kSharedPositions ? lattice_kernel<Real, true> : lattice_kernel<Real, false>;
-  return launch(kernel, p.B, threads_for(p.S + 1), sorted);
+  TRY(launch_items(clear_cells_kernel<Real>, p.B * sorted.cells_each(), sorted));
+  TRY(launch_items(sort, items, problem));
+  const auto kernel = p.S < kMostSweepThreads ? lattice_kernel<Real, false> : lattice_kernel<Real, true>;
+  return launch(kernel, p.B, sweep_threads_for(p.S + 1), sorted);
 }
 
 template <class Real>
 int run(const SortedLattice<Real>& sorted) {
   const Lattice<Real>& p = sorted.lattice;
   const int64_t items = p.B * p.py_rows * (p.T + 1);
-  if (const int status = sort_and_sweep(sorted, sort_arcs_kernel<Real>, items, sorted)) return status;
+  TRY(sort_and_sweep(sorted, sort_arcs_kernel<Real>, items, sorted));
   return launch_items(unsort_arcs_kernel<Real>, p.output == p.kTotal ? 0 : items, sorted);
 }
 
 template <class Real>
 int run(const NodeLattice<Real>& nodes) {
-  if (const int status = sort_and_sweep(nodes.sorted, sort_nodes_kernel<Real>, nodes.N, nodes)) return status;
+  TRY(sort_and_sweep(nodes.sorted, sort_nodes_kernel<Real>, nodes.N, nodes));
   return launch_items(unsort_nodes_kernel<Real>, larger(nodes.N, nodes.sorted.lattice.B), nodes);
 }
 

@@ -6,6 +6,7 @@
 #include "rows.h"
 #include "simple.h"
 #include "weights.h"
+#include "whole_step.h"
 
 // Exports `name`, which runs Problem<float> or Problem<double>. Further arguments are statements for other dtypes.
 #define LOSS_KERNEL(name, Problem, ...)                                          \
@@ -42,3 +43,16 @@ LOSS_KERNEL_WITH_HALVES(joiner_hidden_grad, JoinerHiddenGrad)
 LOSS_KERNEL(window_bounds, WindowBounds)
 LOSS_KERNEL(search_bounds, SearchBounds)
 LOSS_KERNEL(ctc, Ctc)
+LOSS_KERNEL_WITH_HALVES(step_factors, StepFactors)
+LOSS_KERNEL_WITH_HALVES(step_band, StepBand)
+LOSS_KERNEL_WITH_HALVES(step_pruned, StepPruned)
+LOSS_KERNEL_WITH_HALVES(step_weights, StepWeights)
+LOSS_KERNEL_WITH_HALVES(step_gradients, StepGradients)
+
+GPU_EXPORT int step_plan(const char* bytes, int64_t size) {
+  icefall::StepPlan plan;
+  if (size != sizeof plan) return icefall::kWrongArguments;
+  std::memcpy(&plan, bytes, sizeof plan);
+  plan.write();
+  return 0;
+}

@@ -1,8 +1,6 @@
-// Reading and writing several neighbours of a row at once. Narrow loads, one at a time, leave most of the memory's
-// bandwidth unused.
+// What the losses' kernels share: ways to launch them, and to read and write several neighbours of a row at once.
+// Narrow loads, one at a time, leave most of the memory's bandwidth unused.
 #pragma once
-
-#include <type_traits>
 
 #include "launch.h"
 
@@ -57,6 +55,17 @@ bool fits_packs(int64_t count, const T*... arrays) {
 }
 
 __device__ inline bool warp_any(bool vote) { return __ballot_sync(kAllLanes, vote) != 0; }
+
+constexpr int kMostSweepThreads = 1024;  // for a block that takes the steps of a recursion
+#define SWEEP_KERNEL __global__ void __launch_bounds__(icefall::kMostSweepThreads)
+
+inline int sweep_threads_for(int64_t items) {
+  return int(smaller<int64_t>(larger<int64_t>(pieces(items, kWarp), 1) * kWarp, kMostSweepThreads));
+}
+
+// Returns the status of a launch that fails.
+#define TRY(...) \
+  if (const int status = (__VA_ARGS__)) return status
 
 // A thread per item.
 #define FOR_ITEM(i, count) \

@@ -9,7 +9,7 @@ namespace icefall {
 template <class Stored>
 constexpr int kRowPack = 16 / sizeof(Stored);
 
-constexpr int64_t kRowsPerSum = 64;  // a warp adds to each of its columns' sums once for so many rows
+constexpr int64_t kRowsPerSum = 32;  // a warp adds to each of its columns' sums once for so many rows
 
 // The output layer in the products' dtype, padded to `rows` tokens with impossible ones.
 template <class Real, class Stored = Real>
@@ -71,6 +71,17 @@ KERNEL row_arcs_kernel(const RowArcs<Real, Stored> p) {
   }
 }
 
+// Adds the lanes' packs to the columns from `first` on. They change lanes first, so that the additions are coalesced.
+template <class Real, int kWidth>
+__device__ void add_columns(Real* totals, int64_t first, int64_t count, const Real (&sums)[kWidth]) {
+  __shared__ Real shared[kRowsPerBlock][kWarp * kWidth];
+  Real* const own = shared[threadIdx.x / kWarp];
+  UNROLLED(i, kWidth) own[threadIdx.x % kWarp * kWidth + i] = sums[i];
+  __syncwarp();
+  FOR_LANE(i, smaller<int64_t>(kWarp * kWidth, count - first)) atomicAdd(totals + first + i, own[i]);
+  __syncwarp();
+}
+
 // d log_softmax(x)[k] / dx = onehot(k) - softmax(x). A thread keeps its columns, so that it can sum them.
 // It writes only what it has read, so this works in place.
 template <class Real, class Stored, int kWidth>
@@ -85,8 +96,7 @@ KERNEL row_arcs_grad_kernel(const RowArcsGradAndSums<Real, Stored> problem) {
   const int64_t stretches = pieces(p.V, kWarp * kWidth);
   FOR_WARP(task, pieces(p.N, kRowsPerSum) * stretches) {
     const int64_t v = (task % stretches * kWarp + threadIdx.x % kWarp) * kWidth, start = task / stretches * kRowsPerSum;
-    if (v >= p.V) continue;
-    const int64_t stop = smaller(start + kRowsPerSum, p.N);
+    const int64_t stop = v < p.V ? smaller(start + kRowsPerSum, p.N) : start;
     const auto own_column = [&](int64_t column) { return v <= column && column < v + kWidth ? int(column - v) : -1; };
     const int blank = own_column(p.blank);
     Real sums[kWidth] = {};
@@ -116,7 +126,7 @@ KERNEL row_arcs_grad_kernel(const RowArcsGradAndSums<Real, Stored> problem) {
         store<kWidth>(p.logits_grad + (first + k) * p.V + v, [&](int i) { return grads[i]; });
       }
     }
-    if (problem.sums) UNROLLED(i, kWidth) atomicAdd(problem.sums + v + i, sums[i]);
+    if (problem.sums) add_columns(problem.sums, task % stretches * kWarp * kWidth, p.V, sums);
   }
 }
 
@@ -143,18 +153,34 @@ KERNEL joiner_hidden_kernel(const JoinerHidden<Real, Stored> p) {
   }
 }
 
-// Its order of summation varies, so kernels/cuda.py avoids it when torch is set to be deterministic.
+// A warp takes a run of nodes and some of their columns, and sums the nodes of one frame before it adds them to am's
+// gradient. The order of the additions varies, so kernels/cuda.py avoids this when torch is set to be deterministic.
+constexpr int kNodesPerRun = 10, kColumnsPerLane = 4;
+
 template <class Real, class Stored>
 KERNEL joiner_hidden_grad_kernel(const JoinerHiddenGrad<Real, Stored> p) {
-  FOR_WARP(n, p.N) {
-    const int64_t am_row = p.am_rows[n], lm_row = p.lm_rows[n];
-    if (am_row < 0) continue;
-    FOR_LANE(j, p.J) {
-      const Real hidden = Real(p.hidden[n * p.J + j]), hidden_grad = Real(p.hidden_grad[n * p.J + j]);
-      const Real grad = p.activation == kTanh ? hidden_grad * (1 - hidden * hidden) : hidden <= 0 ? 0 : hidden_grad;
-      if (grad == 0) continue;
-      atomicAdd(p.am_grad + am_row * p.J + j, grad);
-      atomicAdd(p.lm_grad + lm_row * p.J + j, grad);
+  const int64_t stretches = pieces(p.J, kWarp * kColumnsPerLane);
+  FOR_WARP(task, pieces(p.N, kNodesPerRun) * stretches) {
+    const int64_t start = task / stretches * kNodesPerRun, stop = smaller(start + kNodesPerRun, p.N);
+    const int64_t first = task % stretches * kWarp * kColumnsPerLane + threadIdx.x % kWarp;
+    const auto add = [&](Real* row, const Real(&values)[kColumnsPerLane]) {
+      UNROLLED(i, kColumnsPerLane) if (values[i] != 0) atomicAdd(row + first + i * kWarp, values[i]);
+    };
+    Real sums[kColumnsPerLane] = {};
+    for (int64_t n = start; n < stop; ++n) {
+      const int64_t am_row = p.am_rows[n], lm_row = p.lm_rows[n], next = n + 1 < stop ? p.am_rows[n + 1] : -1;
+      if (am_row < 0) continue;
+      Real grads[kColumnsPerLane];
+      UNROLLED(i, kColumnsPerLane) {
+        const int64_t j = first + i * kWarp, at = n * p.J + smaller(j, p.J - 1);
+        const Real hidden = Real(p.hidden[at]), hidden_grad = Real(p.hidden_grad[at]);
+        const Real grad = p.activation == kTanh ? hidden_grad * (1 - hidden * hidden) : hidden <= 0 ? 0 : hidden_grad;
+        sums[i] += grads[i] = j < p.J ? grad : 0;
+      }
+      add(p.lm_grad + lm_row * p.J, grads);
+      if (next == am_row) continue;
+      add(p.am_grad + am_row * p.J, sums);
+      UNROLLED(i, kColumnsPerLane) sums[i] = 0;
     }
   }
 }
@@ -189,8 +215,8 @@ template <class Input, class Real, class Stored>
 int launch_hidden(const JoinerHidden<Real, Stored>& p) {
   constexpr int kWidth = kRowPack<Stored>;
   const bool packed = fits_packs<kWidth>(p.J, p.am, p.lm, p.hidden);
-  return launch_warps(
-      packed ? joiner_hidden_kernel<Real, Stored, Input, kWidth> : joiner_hidden_kernel<Real, Stored, Input, 1>, p.N, p);
+  if (packed) return launch_warps(joiner_hidden_kernel<Real, Stored, Input, kWidth>, p.N, p);
+  return launch_warps(joiner_hidden_kernel<Real, Stored, Input, 1>, p.N, p);
 }
 
 template <class Real, class Stored>
@@ -200,7 +226,8 @@ int run(const JoinerHiddenOfEither<Real, Stored>& p) {
 
 template <class Real, class Stored>
 int run(const JoinerHiddenGrad<Real, Stored>& p) {
-  return launch_warps(joiner_hidden_grad_kernel<Real, Stored>, p.N, p);
+  const int64_t tasks = pieces(p.N, kNodesPerRun) * pieces(p.J, kWarp * kColumnsPerLane);
+  return launch_warps(joiner_hidden_grad_kernel<Real, Stored>, tasks, p);
 }
 
 }  // namespace icefall

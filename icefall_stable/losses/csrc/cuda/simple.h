@@ -1,5 +1,5 @@
-// Arcs of the joiner am[t] + lm[s], smoothed with those of lm[s] alone, and their gradient, around three matrix products
-// that torch computes. am, lm and their gradients may be `Stored` in half precision. All arithmetic is in `Real`.
+// Arcs of the joiner am[t] + lm[s], smoothed with those of lm[s] alone, and their gradient, around three matrix
+// products that torch computes. am, lm and their gradients may be `Stored` in half precision. Arithmetic is in `Real`.
 //
 // With A = exp(am - max am) and L = exp(lm - max lm), the softmax's denominator is Z = L A'. For
 // W(s, t) = -(px_grad + py_grad) / Z, the softmax's part of the gradient is A * (W' L) for am and L * (W A) for lm.
@@ -28,7 +28,7 @@ struct SmoothedJoiner {
   const Span* spans;
   int64_t B, S, T, V, px_columns, blank;
   double scale, lm_scale;
-  Real *am_exp, *lm_exp;    // A and L. They are 0 in the padding and in a row with a NaN, so that no product spreads one.
+  Real *am_exp, *lm_exp;    // A and L: 0 in the padding and in a row with a NaN, so that no product spreads one
   Row* rows;                // am's and then lm's
   Normalizer* normalizers;  // (B, S + 1, T)
 
@@ -274,7 +274,8 @@ KERNEL simple_arcs_grad_kernel(const SmoothedGrad<Real, Stored> problem) {
 template <class Real, class Stored>
 int run(const SmoothedJoiner<Real, Stored>& p) {
   const bool packed = fits_packs<kLogitsPack>(p.V, p.am, p.lm, p.am_exp, p.lm_exp);
-  const auto kernel = packed ? simple_factors_kernel<Real, Stored, kLogitsPack> : simple_factors_kernel<Real, Stored, 1>;
+  const auto kernel =
+      packed ? simple_factors_kernel<Real, Stored, kLogitsPack> : simple_factors_kernel<Real, Stored, 1>;
   return launch_warps(kernel, p.row_count(), p);
 }
 
@@ -292,7 +293,8 @@ int run(const SmoothedWeights<Real, Stored>& problem) {
 template <class Real, class Stored>
 int run(const SmoothedGrad<Real, Stored>& g) {
   const SmoothedJoiner<Real, Stored>& p = g.arcs.joiner;
-  const bool packed = fits_packs<kLogitsPack>(p.V, p.am_exp, p.lm_exp, g.am_product, g.lm_product, g.am_grad, g.lm_grad);
+  const bool packed =
+      fits_packs<kLogitsPack>(p.V, p.am_exp, p.lm_exp, g.am_product, g.lm_product, g.am_grad, g.lm_grad);
   const auto kernel =
       packed ? simple_arcs_grad_kernel<Real, Stored, kLogitsPack> : simple_arcs_grad_kernel<Real, Stored, 1>;
   return launch_warps(kernel, p.row_count(), g);

@@ -1,4 +1,4 @@
-// Multiplying gradients by their utterances' weights. A weight of 0 leaves the utterance out, so it gives 0 even for NaN.
+// Multiplying gradients by their utterances' weights. A weight of 0 leaves the utterance out: it gives 0 even for NaN.
 #pragma once
 
 #include "packs.h"
