@@ -153,6 +153,7 @@ def loss_at_nodes(
     return function.apply(Plan(nodes, lattices, recursion, *settings), *inputs)
 
 
+@without_autocast
 def band_loss(
     inputs: list[Tensor],
     band: Band,
@@ -169,7 +170,6 @@ def band_loss(
     return loss_at_nodes(inputs, list_nodes(band, lattices), lattices, recursion, reduction, eager, activation, dtype)
 
 
-@without_autocast
 def fused_pruned_loss(
     am: Tensor,
     lm: Tensor,

@@ -55,6 +55,7 @@ def check_simple(
     return lm.to(dtype), am.to(dtype), lattices
 
 
+@without_autocast
 def smoothed_arcs(
     lm: Tensor, am: Tensor, lattices: Lattices, lm_only_scale: float, am_only_scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -83,7 +84,6 @@ def _log_unigram(lm: Tensor, lattices: Lattices) -> Tensor:
     return log_probs.clamp(min=-1e30).flatten(0, 1).logsumexp(0)
 
 
-@without_autocast
 def get_rnnt_logprobs_smoothed(
     lm: Tensor,
     am: Tensor,
@@ -114,7 +114,6 @@ def get_rnnt_logprobs(
     return get_rnnt_logprobs_smoothed(lm, am, symbols, termination_symbol, 0.0, 0.0, boundary, rnnt_type)
 
 
-@without_autocast
 def rnnt_loss_smoothed(
     lm: Tensor,
     am: Tensor,

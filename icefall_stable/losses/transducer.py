@@ -7,7 +7,7 @@ from torch import Tensor
 
 from icefall_stable.losses.bounds import BOUNDS, band_widths, choose_band
 from icefall_stable.losses.fused import band_loss, check_joiner
-from icefall_stable.losses.inputs import check_choice, check_delay_penalty, check_shape, without_autocast
+from icefall_stable.losses.inputs import check_choice, check_delay_penalty, check_shape
 from icefall_stable.losses.kernels.layout import penalize_delay
 from icefall_stable.losses.recursion import lattice_losses
 from icefall_stable.losses.simple import check_simple, smoothed_arcs
@@ -24,7 +24,6 @@ class TransducerLosses:
     widths: Tensor  # (B,): the band's width
 
 
-@without_autocast
 def transducer_losses(
     simple_am: Tensor,
     simple_lm: Tensor,

@@ -21,6 +21,9 @@ from icefall_stable.losses.kernels.layout import ACTIVATIONS, HALF_DTYPES, negli
 from icefall_stable.losses.simple import LEAST_SCALE
 from icefall_stable.native.precision import write_exact_products
 
+_STEP = struct.Struct("11q4d9q")
+_StepMemory = ctypes.c_int64 * (_STEP.size // 8)
+
 
 class Settings(NamedTuple):
     """Arguments of `transducer_losses`, not yet checked."""
@@ -45,7 +48,7 @@ class _Plan(NamedTuple):
 class _State(NamedTuple):
     """What the forward pass leaves to the backward pass, which overwrites it."""
 
-    step: tuple[int | float, ...]  # a Step, which has the addresses of the next eight
+    memory: Any  # a Step, which has the addresses of the next eight
     simple_am: Tensor
     simple_lm: Tensor
     work: Tensor
@@ -113,17 +116,19 @@ def _forward(plan: _Plan, *inputs: Tensor) -> tuple[_State, tuple[Tensor, ...]]:
     lm_scale = float(settings.lm_only_scale)
     numbers = (max(1 - lm_scale, LEAST_SCALE), lm_scale, torch.finfo(wide).tiny, negligible(wide))
     addresses = [x.data_ptr() for x in (simple_am, simple_lm, table, work, am_exp, lm_exp, py, hidden, logits)]
-    step = (*sizes, settings.blank, ACTIVATIONS.index(settings.activation), *numbers, *addresses)
+    packed = _STEP.pack(*sizes, settings.blank, ACTIVATIONS.index(settings.activation), *numbers, *addresses)
+    memory = _StepMemory.from_buffer_copy(packed)
+    step = ctypes.addressof(memory)
 
-    kernels.launch("step_factors", am, *step, weight, bias, padded_weight, padded_bias)
+    kernels.launch("step_factors", am, step, weight, bias, padded_weight, padded_bias)
     write_exact_products((lm_exp, am_exp.mT, py))
     simple, pruned, begin = empty((B,), weight), empty((B,), weight), empty((B, T), table)
     px_grad, py_grad = empty((B, S, T + regular), weight), empty((B, S + 1, T), weight)
     bounds = (settings.bounds == "legacy", rounding_noise(wide))
-    kernels.launch("step_band", am, *step, am, lm, *bounds, simple, px_grad, py_grad, begin)
+    kernels.launch("step_band", am, step, am, lm, *bounds, simple, px_grad, py_grad, begin)
     torch.addmm(padded_bias, hidden, padded_weight.t(), out=logits)
-    kernels.launch("step_pruned", am, *step, begin, pruned)
-    state = _State(step, simple_am, simple_lm, work, am_exp, lm_exp, py, hidden, logits, padded_weight)
+    kernels.launch("step_pruned", am, step, begin, pruned)
+    state = _State(memory, simple_am, simple_lm, work, am_exp, lm_exp, py, hidden, logits, padded_weight)
     return state, (simple, pruned, px_grad, py_grad, begin)
 
 
@@ -141,10 +146,11 @@ class _WholeStep(torch.autograd.Function):
     def backward(ctx: Any, simple_grad: Tensor | None, pruned_grad: Tensor | None, *_: None) -> Any:
         (px_grad, py_grad, *inputs), kernels, empty = ctx.saved_tensors, ctx.plan.kernels, ctx.plan.kernels.empty
         state, ctx.state = ctx.state or _forward(ctx.plan, *inputs)[0], None  # a second pass computes its own
-        step, *held, am_exp, lm_exp, weights, hidden, logits_grad, padded_weight = state
+        *held, am_exp, lm_exp, weights, hidden, logits_grad, padded_weight = state
+        step = ctypes.addressof(state.memory)
         loss_grads = [py_grad.new_zeros(len(py_grad)) if x is None else x for x in (simple_grad, pruned_grad)]
         strided = [x.data_ptr() for x in loss_grads] + [x.stride(0) for x in loss_grads]
-        kernels.launch("step_weights", hidden, *step, px_grad, py_grad, *strided)
+        kernels.launch("step_weights", hidden, step, px_grad, py_grad, *strided)
 
         hidden_grad = torch.mm(logits_grad, padded_weight, out=empty(hidden.shape, hidden))
         weight_product = torch.mm(logits_grad.t(), hidden, out=padded_weight)
@@ -153,7 +159,7 @@ class _WholeStep(torch.autograd.Function):
         write_exact_products((weights.mT, lm_exp, products[0]), (weights, am_exp, products[1]))
         gradients = [*products] if hidden.dtype == am_exp.dtype else []
         gradients += [empty(x.shape, x) for x in inputs[len(gradients) :]]
-        kernels.launch("step_gradients", hidden, *step, *products, hidden_grad, weight_product, *gradients)
+        kernels.launch("step_gradients", hidden, step, *products, hidden_grad, weight_product, *gradients)
         del held  # which the kernels read by address
         return None, *gradients
 

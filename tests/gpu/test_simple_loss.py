@@ -49,8 +49,8 @@ def test_only_a_node_that_underflows_takes_an_exponential_for_each_token(simulat
         loss_and_gradients(*problem(disagreements), "cuda")
         return count() - before
 
-    of_rows, swept = B * (T + S + 1) * V, B * (T + S) * 32
-    assert of_rows <= exponentials(0) <= of_rows + swept  # the lattice takes one for each thread and step
+    of_rows, swept = B * (T + S + 1) * V, B * 64 * 32
+    assert of_rows <= exponentials(0) <= of_rows + swept  # the lattice takes one for each of 32 threads and 64 steps
     assert 3 * (S + 1) * V <= exponentials(3) - of_rows <= 3 * 3 * (S + 1) * V + swept
 
 

@@ -209,6 +209,9 @@ def test_autocast_changes_nothing(api):
         plain = run(api, name, p, [1.0, 2.0])
         with torch.autocast(api.device.type, torch.bfloat16):
             assert_close(run(api, name, p, [1.0, 2.0]), plain, 1e-6)
+    plain = oracle.every_kernel(api, p)
+    with torch.autocast(api.device.type, torch.bfloat16):
+        assert_close(oracle.every_kernel(api, p)[:1], plain[:1], 1e-6)
 
 
 @pytest.mark.parametrize("name", LOSSES)

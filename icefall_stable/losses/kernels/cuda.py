@@ -15,6 +15,8 @@ from icefall_stable.native import gpu
 from icefall_stable.native.gpu import Field
 from icefall_stable.native.precision import write_exact_products
 
+_STEPS_PER_RUN = 8  # as in lattice.h
+
 
 class CudaKernels(NativeKernels):
     """Outputs and scratch come from torch's allocator, so they are ordered on the caller's stream."""
@@ -33,9 +35,9 @@ class CudaKernels(NativeKernels):
         self.launch(name, like, *contiguous(fields))
 
     def _sweep_memory(self, like: Tensor, B: int, S: int, T: int, regular: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """A SortedLattice's total, scratch and cells."""
+        """A SortedLattice's total, scratch and runs."""
         total, scratch = self.empty((B,), like, torch.float64), self.empty((B, 4, S + 3), like, torch.float64)
-        return total, scratch, self.empty((B, T + regular * S, S + 1, 2), like)
+        return total, scratch, self.empty((B, -(-(T + regular * S) // _STEPS_PER_RUN), S + 1, _STEPS_PER_RUN, 2), like)
 
     def lattice(
         self, px: Tensor, py: Tensor, begin: Tensor | None, boundary: Tensor, S: int, regular: bool, output: Output

@@ -16,17 +16,28 @@ struct alignas(2 * sizeof(Real)) Cell {
   Real token, blank;
 };
 
+// One position's cells for several steps, which a thread reads and writes at once.
+constexpr int kStepsPerRun = 8;
+
+template <class Real>
+struct alignas(16) Run {
+  Cell<Real> cells[kStepsPerRun];
+};
+
 template <class Real>
 struct SortedLattice {
   Lattice<Real> lattice;
-  Cell<Real>* cells;  // (B, T + regular * S, S + 1), counted from each utterance's first node
+  Run<Real>* runs;  // (B, pieces(T + regular * S, kStepsPerRun), S + 1), counted from each utterance's first node
 
-  ANYWHERE int64_t cells_each() const { return (lattice.T + lattice.regular * lattice.S) * (lattice.S + 1); }
+  ANYWHERE int64_t runs_each() const {
+    return pieces(lattice.T + lattice.regular * lattice.S, kStepsPerRun) * (lattice.S + 1);
+  }
+  __device__ int64_t steps(const Span& span) const { return span.t1 - span.t0 + lattice.regular * (span.s1 - span.s0); }
 
   // For a place in px and py that has a real arc.
   __device__ Cell<Real>& cell(int64_t b, const Span& span, int64_t row, int64_t t) const {
-    const int64_t s = lattice.position(b, row, t) - span.s0;
-    return cells[b * cells_each() + (t - span.t0 + lattice.regular * s) * (lattice.S + 1) + s];
+    const uint64_t s = lattice.position(b, row, t) - span.s0, step = t - span.t0 + lattice.regular * s;
+    return runs[b * runs_each() + step / kStepsPerRun * (lattice.S + 1) + s].cells[step % kStepsPerRun];
   }
 
   // The output for any place in px and py.
@@ -58,9 +69,18 @@ struct NodeLattice {
   }
 };
 
+// No arcs, but for certain blanks after an utterance's end. They fill its last runs, and change no result.
 template <class Real>
 KERNEL clear_cells_kernel(const SortedLattice<Real> p) {
-  FOR_ITEM(i, p.lattice.B * p.cells_each()) p.cells[i] = {Real(kNever), Real(kNever)};
+  const int64_t positions = p.lattice.S + 1, lines = p.runs_each() / positions;
+  FOR_WARP(line, p.lattice.B * lines) {
+    const int64_t steps_left = p.steps(p.lattice.spans[line / lines]) - line % lines * kStepsPerRun;
+    if (steps_left <= 0) continue;
+    FOR_LANE(i, positions * kStepsPerRun) {
+      const int64_t k = i % kStepsPerRun;
+      p.runs[line * positions + i / kStepsPerRun].cells[k] = {Real(kNever), k < steps_left ? Real(kNever) : 0};
+    }
+  }
 }
 
 template <class Real>
@@ -123,29 +143,30 @@ KERNEL unsort_nodes_kernel(const NodeLattice<Real> nodes) {
   }
 }
 
-// Replaces each cell by visit(whether the step is odd, position, cell)(), with a barrier before and after each visit.
-// The second call does what the next step need not wait for. The steps' cells are `stride` apart, and a thread fetches
-// its own well before it needs them. A thread without a position visits `absent`, which saves a branch.
-template <bool kWide, class Real, class Visit>
-__device__ void for_steps(Cell<Real>* cells, int64_t stride, int steps, int positions, Real absent,
-                          const Visit& visit) {
-  constexpr int kAhead = sizeof(Real) == 4 ? 8 : 4;
-  const int own = threadIdx.x, own_steps = own < positions ? steps : 0;
-  Cell<Real> now[kAhead], next[kAhead];
-  UNROLLED(k, kAhead) next[k] = k < own_steps ? cells[k * stride + own] : Cell<Real>{absent, absent};
+// Replaces each cell by finish(visit(whether the step is odd, position, cell)), with a barrier before and after each
+// visit. A thread fetches its next run while it visits one. Without a position it visits `absent`, to save a branch.
+template <bool kWide, int kDirection, class Real, class Visit, class Finish>
+__device__ void for_steps(Run<Real>* runs, int64_t width, int count, int positions, Real absent, const Visit& visit,
+                          const Finish& finish) {
+  const int own = threadIdx.x;
+  if (kDirection < 0 && count > 0) runs += (count - 1) * width;
+  Run<Real> next;
+  UNROLLED(k, kStepsPerRun) next.cells[k] = {absent, absent};
+  if (own < positions && count > 0) next = runs[own];
   __syncthreads();
-  for (int first = 0; first < steps; first += kAhead) {
-    UNROLLED(k, kAhead) now[k] = next[k];
-    UNROLLED(k, kAhead) if (first + kAhead + k < own_steps) next[k] = cells[(kAhead + k) * stride + own];
-    UNROLLED(k, kAhead) {
-      if (first + k >= steps) break;
-      const auto finish = visit(k % 2, own, now[k]);
+  for (; count > 0; --count, runs += kDirection * width) {
+    Run<Real> now = next;
+    if (own < positions && count > 1) next = runs[own + kDirection * width];
+    UNROLLED(step, kStepsPerRun) {
+      const int k = kDirection > 0 ? step : kStepsPerRun - 1 - step;
+      now.cells[k] = visit(step % 2, own, now.cells[k]);
       if constexpr (kWide)
-        for (int s = own + blockDim.x; s < positions; s += blockDim.x) cells[s] = visit(k % 2, s, cells[s])();
+        for (int s = own + blockDim.x; s < positions; s += blockDim.x)
+          runs[s].cells[k] = finish(visit(step % 2, s, runs[s].cells[k]));
       __syncthreads();
-      if (const Cell<Real> result = finish(); own < positions) cells[own] = result;
-      cells += stride;
     }
+    UNROLLED(k, kStepsPerRun) now.cells[k] = finish(now.cells[k]);
+    if (own < positions) runs[own] = now;
   }
 }
 
@@ -153,10 +174,11 @@ __device__ void for_steps(Cell<Real>* cells, int64_t stride, int steps, int posi
 __device__ inline double one_over_1p(double x) { return 1 / (1 + x); }
 __device__ inline float one_over_1p(float x) { return __fdividef(1, 1 + x); }
 __device__ inline double unit_log1p(double x) { return log1p(x); }
-__device__ inline float unit_log1p(float x) {  // 2 atanh(z), whose series leaves less than 2e-9 after eight terms
-  const float z = __fdividef(x, 2 + x), w = z * z, w2 = w * w;
-  const float low = (2.f / 3 + 2.f / 5 * w) + w2 * (2.f / 7 + 2.f / 9 * w);
-  return 2 * z + z * w * (low + w2 * w2 * ((2.f / 11 + 2.f / 13 * w) + 2.f / 15 * w2));
+__device__ inline float unit_log1p(float x) {  // a least-squares fit, off by at most 1.1e-7, in short chains
+  const float x2 = x * x, x4 = x2 * x2;
+  const float low = (-0.499999315f + 0.333304912f * x) + x2 * (-0.249584571f + 0.196950123f * x);
+  const float high = (-0.153548688f + 0.106804274f * x) + x2 * (-0.057669118f + 0.0202096198f * x);
+  return x + x2 * (low + x4 * (high - 0.00332005392f * x4));
 }
 
 // One utterance. `scores` has four arrays, `stride` apart. Steps alternate between them, so one barrier each is enough.
@@ -164,13 +186,14 @@ template <bool kWide, class Real>
 __device__ void sweep(const SortedLattice<Real>& sorted, int64_t b, double* scores, int stride) {
   const Lattice<Real>& p = sorted.lattice;
   const Span span = p.spans[b];
-  const int positions = int(span.s1 - span.s0 + 1), steps = int(span.t1 - span.t0 + p.regular * (positions - 1));
+  const int positions = int(span.s1 - span.s0 + 1), count = int(pieces(sorted.steps(span), kStepsPerRun));
   const int visited = larger<int>(positions, blockDim.x);
-  Cell<Real>* const cells = sorted.cells + b * sorted.cells_each();
+  Run<Real>* const runs = sorted.runs + b * sorted.runs_each();
 
   FOR_THREAD(s, 0, visited + 1) scores[s] = s == positions - 1 ? 0 : kNever, scores[stride + s] = kNever;
   bool broken = false;
-  const auto backwards = [&](int odd, int s, Cell<Real> arcs) {
+  // Returns the token's lead over blank, and the ratio of the less likely arc to the other.
+  const auto add_arcs = [&](int odd, int s, Cell<Real> arcs) {
     const double* later = scores + odd * stride;
     const double token = arcs.token + later[s + 1], blank = arcs.blank + later[s];
     broken |= is_broken(arcs.token) | is_broken(arcs.blank);
@@ -178,13 +201,15 @@ __device__ void sweep(const SortedLattice<Real>& sorted, int64_t b, double* scor
     const Real lead = Real(token - blank);  // NaN if both are -inf, which fmax skips
     const Real ratio = real_exp(std::fmax(-std::fabs(lead), Real(kNever)));
     scores[(1 - odd) * stride + s] = (lead > 0 ? token : blank) + unit_log1p(ratio);
-    return [=] {
-      const Real major = lead == lead ? one_over_1p(ratio) : 0;
-      return lead > 0 ? Cell<Real>{major, ratio * major} : Cell<Real>{ratio * major, major};
-    };
+    return Cell<Real>{lead, ratio};
   };
-  for_steps<kWide>(cells + larger(steps - 1, 0) * (p.S + 1), -(p.S + 1), steps, positions, Real(kNever), backwards);
-  double total = scores[steps % 2 * stride];
+  const auto to_shares = [](Cell<Real> added) {
+    const auto [lead, ratio] = added;
+    const Real major = Real(lead == lead) * one_over_1p(ratio);
+    return Cell<Real>{lead > 0 ? major : ratio * major, lead > 0 ? ratio * major : major};
+  };
+  for_steps<kWide, -1>(runs, p.S + 1, count, positions, Real(kNever), add_arcs, to_shares);
+  double total = scores[0];
   if (__syncthreads_or(broken)) total = NAN;
   if (threadIdx.x == 0) p.total[b] = total;
   if (!(total > kNever) || p.output != p.kOccupancy) return;  // the whole block does, so all meet the same barriers
@@ -192,16 +217,18 @@ __device__ void sweep(const SortedLattice<Real>& sorted, int64_t b, double* scor
   // Now they hold what arrives at each position by blank and by token. The likelier arc takes what the other leaves, so
   // rounding loses no probability however long the utterance is.
   FOR_THREAD(s, 0, visited) scores[s] = s == 0, scores[stride + s] = scores[3 * stride + s] = 0;
-  const Real least = Real(p.least);
-  for_steps<kWide>(cells, p.S + 1, steps, positions, Real(0), [&](int odd, int s, Cell<Real> shares) {
+  const auto split = [&](int odd, int s, Cell<Real> shares) {
     const double* before = scores + odd * 2 * stride;
     double* after = scores + (1 - odd) * 2 * stride;
     const double node = before[s] + before[stride + s], minor = node * smaller(shares.token, shares.blank);
     const bool by_blank = shares.token < shares.blank;
     const double token = after[stride + s + 1] = by_blank ? minor : node - minor;
-    const double blank = after[s] = by_blank ? node - minor : minor;
-    return [=] { return Cell<Real>{Real(token) < least ? 0 : Real(token), Real(blank) < least ? 0 : Real(blank)}; };
-  });
+    return Cell<Real>{Real(token), Real(after[s] = by_blank ? node - minor : minor)};
+  };
+  const auto without_denormals = [least = Real(p.least)](Cell<Real> arcs) {
+    return Cell<Real>{arcs.token < least ? 0 : arcs.token, arcs.blank < least ? 0 : arcs.blank};
+  };
+  for_steps<kWide, 1>(runs, p.S + 1, count, positions, Real(0), split, without_denormals);
 }
 
 // A wide lattice has more positions than a block has threads, and keeps its scores in global scratch.
@@ -217,7 +244,7 @@ SWEEP_KERNEL lattice_kernel(const SortedLattice<Real> sorted) {
 template <class Real, class Problem>
 int sort_and_sweep(const SortedLattice<Real>& sorted, void (*sort)(Problem), int64_t items, const Problem& problem) {
   const Lattice<Real>& p = sorted.lattice;
-  TRY(launch_items(clear_cells_kernel<Real>, p.B * sorted.cells_each(), sorted));
+  TRY(launch_warps(clear_cells_kernel<Real>, p.B * sorted.runs_each() / (p.S + 1), sorted));
   TRY(launch_items(sort, items, problem));
   const auto kernel = p.S < kMostSweepThreads ? lattice_kernel<Real, false> : lattice_kernel<Real, true>;
   return launch(kernel, p.B, sweep_threads_for(p.S + 1), sorted);

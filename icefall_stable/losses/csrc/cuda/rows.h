@@ -130,6 +130,13 @@ KERNEL row_arcs_grad_kernel(const RowArcsGradAndSums<Real, Stored> problem) {
   }
 }
 
+// Half precision needs no more than this form gives: an absolute error of some 1e-7.
+template <class Stored, class Real>
+__device__ Real tanh_for(Real x) {
+  if constexpr (sizeof(Stored) == 2) return 1 - __fdividef(2, __expf(2 * x) + 1);
+  return real_tanh(x);
+}
+
 template <class Real, class Stored, class Input, int kWidth>
 KERNEL joiner_hidden_kernel(const JoinerHidden<Real, Stored> p) {
   FOR_WARP(n, p.N) {
@@ -145,7 +152,7 @@ KERNEL joiner_hidden_kernel(const JoinerHidden<Real, Stored> p) {
     for_packs<kWidth>(p.J, fetch, [&](int64_t j, const auto& terms) {
       const auto sum = [&](int i) { return Real(terms.first.values[i]) + Real(terms.second.values[i]); };
       if (p.activation == kTanh) {
-        store<kWidth>(out + j, [&](int i) { return real_tanh(sum(i)); });
+        store<kWidth>(out + j, [&](int i) { return tanh_for<Stored>(sum(i)); });
       } else {
         store<kWidth>(out + j, [&](int i) { return sum(i) < 0 ? 0 : sum(i); });  // NaN stays NaN
       }

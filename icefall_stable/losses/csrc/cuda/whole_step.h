@@ -40,7 +40,7 @@ class Workspace {
   Real *rows, *normalizers, *px, *py_grad, *arcs, *arc_grads, *weighed_grads, *node_normalizers;
   Real *am_grad, *lm_grad, *bias_grad;  // end to end, so that one call clears them
   double *total, *scratch;
-  Cell<Real>* cells;
+  Run<Real>* runs;
   Repeat* repeats;
   int64_t *utterances, *am_rows, *used_am_rows, *lm_rows, *tokens, *slots;
 
@@ -50,7 +50,7 @@ class Workspace {
     px = take<Real>(n.B * n.S * (n.T + n.regular)), py_grad = take<Real>(positions * n.T);
     for (Real** pairs : {&arcs, &arc_grads, &weighed_grads, &node_normalizers}) *pairs = take<Real>(2 * n.N);
     total = take<double>(n.B), scratch = take<double>(n.B * 4 * (n.S + 3));
-    cells = take<Cell<Real>>(positions * (n.T + n.regular * n.S)), repeats = take<Repeat>(positions);
+    runs = take<Run<Real>>(positions * pieces(n.T + n.regular * n.S, kStepsPerRun)), repeats = take<Repeat>(positions);
     for (int64_t** list : {&utterances, &am_rows, &used_am_rows, &lm_rows, &tokens, &slots}) *list = take<int64_t>(n.N);
     am_grad = take<Real>((frames + positions) * n.J + n.padded_V);
     lm_grad = am_grad + frames * n.J, bias_grad = lm_grad + positions * n.J;
@@ -86,7 +86,7 @@ struct StepPlan {
   }
 };
 
-// What all five calls are told.
+// What all five calls are told. It lies on the host.
 template <class Real, class Stored>
 struct Step : StepSizes {
   int64_t blank;
@@ -117,20 +117,20 @@ struct Step : StepSizes {
     const int64_t px_rows = begin ? max_width : S, columns = begin ? T : T + regular, py_rows = px_rows + !begin;
     return {{tokens, blanks, begin, table().spans, B, S, T, px_rows, columns, py_rows, regular,
              Lattice<Real>::kOccupancy, least, work().total, token_out, blank_out, work().scratch},
-            work().cells};
+            work().runs};
   }
 };
 
 template <class Real, class Stored = Real>
 struct StepFactors {
-  Step<Real, Stored> step;
+  const Step<Real, Stored>* step;
   const Real *weight, *bias;
   Stored *padded_weight, *padded_bias;
 };
 
 template <class Real, class Stored = Real>
 struct StepBand {
-  Step<Real, Stored> step;
+  const Step<Real, Stored>* step;
   const Stored *am, *lm;
   int64_t legacy;
   double noise;
@@ -140,21 +140,21 @@ struct StepBand {
 
 template <class Real, class Stored = Real>
 struct StepPruned {
-  Step<Real, Stored> step;
+  const Step<Real, Stored>* step;
   const int64_t* begin;
   Real* losses;
 };
 
 template <class Real, class Stored = Real>
 struct StepWeights {
-  Step<Real, Stored> step;
+  const Step<Real, Stored>* step;
   const Real *px_grad, *py_grad, *simple_weights, *pruned_weights;
   int64_t simple_stride, pruned_stride;
 };
 
 template <class Real, class Stored = Real>
 struct StepGradients {
-  Step<Real, Stored> step;
+  const Step<Real, Stored>* step;
   Real *am_product, *lm_product;
   const Stored *hidden_grad, *weight_product;
   Stored *simple_am_grad, *simple_lm_grad, *am_grad, *lm_grad;
@@ -168,15 +168,19 @@ struct Conversion {
   To* to;
 };
 
-template <class From, class To>
+template <class From, class To, int kWidth>
 KERNEL convert_kernel(const Conversion<From, To> p) {
-  FOR_ITEM(i, p.count) p.to[i] = To(p.from[i]);
+  FOR_ITEM(pack, p.count / kWidth) {
+    const Packed<From, kWidth> from = load<kWidth>(p.from + pack * kWidth);
+    store<kWidth>(p.to + pack * kWidth, [&](int i) { return from.values[i]; });
+  }
 }
 
 template <class From, class To>
 int convert(const From* from, int64_t count, To* to) {
-  constexpr int kItemsPerThread = 8;
-  return launch_items(convert_kernel<From, To>, pieces(count, kItemsPerThread), Conversion<From, To>{from, count, to});
+  const Conversion<From, To> conversion{from, count, to};
+  if (fits_packs<8>(count, from, to)) return launch_items(convert_kernel<From, To, 8>, count / 8, conversion);
+  return launch_items(convert_kernel<From, To, 1>, count, conversion);
 }
 
 // Zeroes the activation at the nodes without a gradient, which may hold NaN.
@@ -187,14 +191,14 @@ KERNEL clear_unused_kernel(const JoinerHidden<Real, Stored> p) {
 
 template <class Real, class Stored>
 int run(const StepFactors<Real, Stored>& p) {
-  const Step<Real, Stored>& s = p.step;
+  const Step<Real, Stored>& s = *p.step;
   TRY(run(s.joiner()));
   return run(OutputLayer<Real, Stored>{p.weight, p.bias, s.V, s.J, s.padded_V, p.padded_weight, p.padded_bias});
 }
 
 template <class Real, class Stored>
 int run(const StepBand<Real, Stored>& p) {
-  const Step<Real, Stored>& s = p.step;
+  const Step<Real, Stored>& s = *p.step;
   const StepTable table = s.table();
   const Workspace<Real> w = s.work();
   TRY(run(SmoothedArcs<Real, Stored>{s.joiner(), w.px, s.py}));
@@ -213,7 +217,7 @@ int run(const StepBand<Real, Stored>& p) {
 
 template <class Real, class Stored>
 int run(const StepPruned<Real, Stored>& p) {
-  const Step<Real, Stored>& s = p.step;
+  const Step<Real, Stored>& s = *p.step;
   const Workspace<Real> w = s.work();
   Real* const blank_arcs = w.arcs + s.N;
   TRY(run(RowArcs<Real, Stored>{s.logits, w.tokens, s.N, s.padded_V, s.blank, w.arcs, blank_arcs, w.node_normalizers}));
@@ -223,7 +227,7 @@ int run(const StepPruned<Real, Stored>& p) {
 
 template <class Real, class Stored>
 int run(const StepWeights<Real, Stored>& p) {
-  const Step<Real, Stored>& s = p.step;
+  const Step<Real, Stored>& s = *p.step;
   const Workspace<Real> w = s.work();
   TRY(cudaMemsetAsync(w.am_grad, 0, (w.bias_grad + s.padded_V - w.am_grad) * sizeof(Real), current_stream));
   TRY(run(WeighNodes<Real>{w.arc_grads, p.pruned_weights, p.pruned_stride, w.utterances, w.am_rows, 2, s.N,
@@ -244,7 +248,7 @@ int run(const StepWeights<Real, Stored>& p) {
 
 template <class Real, class Stored>
 int run(const StepGradients<Real, Stored>& p) {
-  const Step<Real, Stored>& s = p.step;
+  const Step<Real, Stored>& s = *p.step;
   const Workspace<Real> w = s.work();
   TRY(run(JoinerHiddenGrad<Real, Stored>{s.hidden, p.hidden_grad, w.used_am_rows, w.lm_rows, s.N, s.J, s.activation,
                                          w.am_grad, w.lm_grad}));
