@@ -1,12 +1,14 @@
 """`transducer_losses` for a usual training step on a GPU, with the least work for the host.
 
-With a few hundred tokens, the kernels take half as long as Python needs to check the arguments, allocate each result
-and queue them one by one. Here the CUDA library does all that lies between two matrix products in one call
+With a few hundred tokens, Python needs twice the kernels' time to check the arguments, allocate each result and queue
+the kernels one by one. Here the CUDA library does all that lies between two matrix products in one call
 (csrc/cuda/whole_step.h), with the same kernels. Any other step, and any with a wrong argument, goes the general way.
 """
 
 import ctypes
 import struct
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -106,15 +108,22 @@ def _plan(
     return _Plan(kernels, settings, (*sizes, N, max_width), table.to(am.device, non_blocking=True), work_bytes)
 
 
+def _allocator(kernels: CudaKernels, like: Tensor) -> Callable[..., Tensor]:
+    """`kernels.empty` for the device and dtype of `like`, from sizes. Outside the test mode it costs no Python."""
+    if kernels.poison:
+        return lambda *sizes: kernels.empty(sizes, like)
+    return partial(torch.empty, dtype=like.dtype, device=like.device)
+
+
 def _forward(plan: _Plan, *inputs: Tensor) -> tuple[_State, tuple[Tensor, ...]]:
     (simple_am, simple_lm, am, lm, weight, bias), (kernels, settings, sizes, table, work_bytes) = inputs, plan
-    (B, S, T, V, J, padded, regular, N, _), empty, wide = sizes, kernels.empty, weight.dtype
-    work = empty((work_bytes // weight.element_size(),), weight)
-    am_exp, lm_exp, py = empty((B, T, V), weight), empty((B, S + 1, V), weight), empty((B, S + 1, T), weight)
-    hidden, logits = empty((N, J), am), empty((N, padded), am)
-    padded_weight, padded_bias = empty((padded, J), am), empty((padded,), am)
+    (B, S, T, V, J, padded, regular, N, _), dtype = sizes, weight.dtype
+    wide, stored = _allocator(kernels, weight), _allocator(kernels, am)
+    work, am_exp, lm_exp = wide(work_bytes // weight.element_size()), wide(B, T, V), wide(B, S + 1, V)
+    py, hidden, logits = wide(B, S + 1, T), stored(N, J), stored(N, padded)
+    padded_weight, padded_bias = stored(padded, J), stored(padded)
     lm_scale = float(settings.lm_only_scale)
-    numbers = (max(1 - lm_scale, LEAST_SCALE), lm_scale, torch.finfo(wide).tiny, negligible(wide))
+    numbers = (max(1 - lm_scale, LEAST_SCALE), lm_scale, torch.finfo(dtype).tiny, negligible(dtype))
     addresses = [x.data_ptr() for x in (simple_am, simple_lm, table, work, am_exp, lm_exp, py, hidden, logits)]
     packed = _STEP.pack(*sizes, settings.blank, ACTIVATIONS.index(settings.activation), *numbers, *addresses)
     memory = _StepMemory.from_buffer_copy(packed)
@@ -122,14 +131,39 @@ def _forward(plan: _Plan, *inputs: Tensor) -> tuple[_State, tuple[Tensor, ...]]:
 
     kernels.launch("step_factors", am, step, weight, bias, padded_weight, padded_bias)
     write_exact_products((lm_exp, am_exp.mT, py))
-    simple, pruned, begin = empty((B,), weight), empty((B,), weight), empty((B, T), table)
-    px_grad, py_grad = empty((B, S, T + regular), weight), empty((B, S + 1, T), weight)
-    bounds = (settings.bounds == "legacy", rounding_noise(wide))
+    simple, pruned, px_grad, py_grad = wide(B), wide(B), wide(B, S, T + regular), wide(B, S + 1, T)
+    begin = kernels.empty((B, T), table)
+    bounds = (settings.bounds == "legacy", rounding_noise(dtype))
     kernels.launch("step_band", am, step, am, lm, *bounds, simple, px_grad, py_grad, begin)
     torch.addmm(padded_bias, hidden, padded_weight.t(), out=logits)
     kernels.launch("step_pruned", am, step, begin, pruned)
     state = _State(memory, simple_am, simple_lm, work, am_exp, lm_exp, py, hidden, logits, padded_weight)
     return state, (simple, pruned, px_grad, py_grad, begin)
+
+
+def _backward(ctx: Any, *loss_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    (px_grad, py_grad, *inputs), kernels, (B, S, T, V, J, _, _, N, _) = (
+        ctx.saved_tensors,
+        ctx.plan.kernels,
+        ctx.plan.sizes,
+    )
+    state, ctx.state = ctx.state or _forward(ctx.plan, *inputs)[0], None  # a second pass computes its own
+    memory, *held, am_exp, lm_exp, weights, hidden, logits_grad, padded_weight = state
+    step, given = ctypes.addressof(memory), [py_grad.new_zeros(B) if x is None else x for x in loss_grads]
+    strided = [x.data_ptr() for x in given] + [x.stride(0) for x in given]
+    kernels.launch("step_weights", hidden, step, px_grad, py_grad, *strided)
+
+    wide, stored = _allocator(kernels, am_exp), _allocator(kernels, hidden)
+    hidden_grad = torch.mm(logits_grad, padded_weight, out=stored(N, J))
+    weight_product = torch.mm(logits_grad.t(), hidden, out=padded_weight)
+    del state, logits_grad  # the next products may have its memory
+    products = wide(B, T, V), wide(B, S + 1, V)
+    write_exact_products((weights.mT, lm_exp, products[0]), (weights, am_exp, products[1]))
+    simple_grads = products if hidden.dtype == am_exp.dtype else (stored(B, T, V), stored(B, S + 1, V))
+    gradients = (*simple_grads, stored(B, T, J), stored(B, S + 1, J), wide(V, J), wide(V))
+    kernels.launch("step_gradients", hidden, step, *products, hidden_grad, weight_product, *gradients)
+    del held  # which the kernels read by address
+    return None, *gradients
 
 
 class _WholeStep(torch.autograd.Function):
@@ -142,26 +176,8 @@ class _WholeStep(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, simple_grad: Tensor | None, pruned_grad: Tensor | None, *_: None) -> Any:
-        (px_grad, py_grad, *inputs), kernels, empty = ctx.saved_tensors, ctx.plan.kernels, ctx.plan.kernels.empty
-        state, ctx.state = ctx.state or _forward(ctx.plan, *inputs)[0], None  # a second pass computes its own
-        *held, am_exp, lm_exp, weights, hidden, logits_grad, padded_weight = state
-        step = ctypes.addressof(state.memory)
-        loss_grads = [py_grad.new_zeros(len(py_grad)) if x is None else x for x in (simple_grad, pruned_grad)]
-        strided = [x.data_ptr() for x in loss_grads] + [x.stride(0) for x in loss_grads]
-        kernels.launch("step_weights", hidden, step, px_grad, py_grad, *strided)
-
-        hidden_grad = torch.mm(logits_grad, padded_weight, out=empty(hidden.shape, hidden))
-        weight_product = torch.mm(logits_grad.t(), hidden, out=padded_weight)
-        del state, logits_grad  # the next products may have its memory
-        products = empty(am_exp.shape, am_exp), empty(lm_exp.shape, lm_exp)
-        write_exact_products((weights.mT, lm_exp, products[0]), (weights, am_exp, products[1]))
-        gradients = [*products] if hidden.dtype == am_exp.dtype else []
-        gradients += [empty(x.shape, x) for x in inputs[len(gradients) :]]
-        kernels.launch("step_gradients", hidden, step, *products, hidden_grad, weight_product, *gradients)
-        del held  # which the kernels read by address
-        return None, *gradients
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return (once_differentiable(_backward) if torch.is_grad_enabled() else _backward)(ctx, *grads[:2])
 
 
 def whole_step(inputs: tuple[Any, ...], symbols: Any, boundary: Any, settings: Settings) -> tuple[Tensor, ...] | None:

@@ -71,6 +71,8 @@ def test_it_equals_the_general_way(api, steps, monkeypatch, seed):
 
 
 def test_each_loss_backwards_in_turn(api, steps):
+    """Outside the test mode, whose allocations differ."""
+    api.kernels.poison = False
     p = make_problem(SIZES)
     inputs = inputs_of(api, p)
     result = call(api, p, inputs)
@@ -116,3 +118,12 @@ def test_mistakes_name_the_argument(api, argument, value):
         settings[argument] = value
     with pytest.raises(ValueError, match=f"^{argument}"):
         call(api, p, inputs_of(api, p), **settings)
+
+
+def test_a_second_derivative_is_refused(api, steps):
+    p = make_problem(SIZES)
+    inputs = inputs_of(api, p)
+    (gradient,) = torch.autograd.grad(call(api, p, inputs).pruned.square().sum(), inputs[2], create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()
+    assert steps

@@ -24,11 +24,16 @@ struct WeighNodes {
 };
 
 template <class Real>
-KERNEL weigh_kernel(const Weigh<Real> p) {
+__device__ void weigh_items(const Weigh<Real>& p) {
   FOR_ITEM(i, p.B * p.size) {
     const Real weight = Real(p.sign) * p.weights[i / p.size * p.weights_stride], occupancy = p.occupancy[i];
     p.out[i] = weight == 0 ? 0 : (occupancy <= Real(p.negligible) ? 0 : occupancy) * weight;
   }
+}
+
+template <class Real>
+KERNEL weigh_kernel(const Weigh<Real> p) {
+  weigh_items(p);
 }
 
 template <class Real>

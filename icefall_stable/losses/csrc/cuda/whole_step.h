@@ -38,7 +38,7 @@ class Workspace {
  public:
   int64_t bytes = 0;
   Real *rows, *normalizers, *px, *py_grad, *arcs, *arc_grads, *weighed_grads, *node_normalizers;
-  Real *am_grad, *lm_grad, *bias_grad;  // end to end, so that one call clears them
+  Real *am_grad, *lm_grad, *bias_grad;  // in this order, so that they are cleared as one
   double *total, *scratch;
   Run<Real>* runs;
   Repeat* repeats;
@@ -52,8 +52,7 @@ class Workspace {
     total = take<double>(n.B), scratch = take<double>(n.B * 4 * (n.S + 3));
     runs = take<Run<Real>>(positions * pieces(n.T + n.regular * n.S, kStepsPerRun)), repeats = take<Repeat>(positions);
     for (int64_t** list : {&utterances, &am_rows, &used_am_rows, &lm_rows, &tokens, &slots}) *list = take<int64_t>(n.N);
-    am_grad = take<Real>((frames + positions) * n.J + n.padded_V);
-    lm_grad = am_grad + frames * n.J, bias_grad = lm_grad + positions * n.J;
+    am_grad = take<Real>(frames * n.J), lm_grad = take<Real>(positions * n.J), bias_grad = take<Real>(n.padded_V);
   }
 };
 
@@ -161,32 +160,53 @@ struct StepGradients {
   Real *weight_grad, *bias_grad;
 };
 
-template <class From, class To>
-struct Conversion {
-  const From* from;
-  int64_t count;
-  To* to;
+// The small work of the backward pass has two kernels, since each launch costs the host more than it does the GPU.
+
+template <class Real, class Stored>
+struct Preparation {
+  Weigh<Real> tokens, blanks;
+  JoinerHidden<Real, Stored> unused;  // the activation at a node without a gradient may hold NaN, so it is cleared
+  Real* sums;
+  int64_t sums_count;
 };
 
-template <class From, class To, int kWidth>
-KERNEL convert_kernel(const Conversion<From, To> p) {
-  FOR_ITEM(pack, p.count / kWidth) {
-    const Packed<From, kWidth> from = load<kWidth>(p.from + pack * kWidth);
-    store<kWidth>(p.to + pack * kWidth, [&](int i) { return from.values[i]; });
+template <class Real, class Stored>
+KERNEL prepare_gradients_kernel(const Preparation<Real, Stored> p) {
+  weigh_items(p.tokens), weigh_items(p.blanks);
+  FOR_ITEM(pack, pieces(p.sums_count, 4)) store<4>(p.sums + 4 * pack, [](int) { return 0; });
+  FOR_ITEM(lane, p.unused.N * kWarp) {
+    if (const int64_t n = lane / kWarp; p.unused.am_rows[n] < 0)
+      FOR_LANE(j, p.unused.J) p.unused.hidden[n * p.unused.J + j] = Stored(Real(0));
   }
 }
 
+// Both arrays begin an allocation, or a part of the workspace, so they are aligned for packs.
 template <class From, class To>
-int convert(const From* from, int64_t count, To* to) {
-  const Conversion<From, To> conversion{from, count, to};
-  if (fits_packs<8>(count, from, to)) return launch_items(convert_kernel<From, To, 8>, count / 8, conversion);
-  return launch_items(convert_kernel<From, To, 1>, count, conversion);
-}
+struct Conversion {
+  static constexpr int kWidth = 8;
+  const From* from;
+  int64_t count;
+  To* to;
 
-// Zeroes the activation at the nodes without a gradient, which may hold NaN.
+  __device__ void write() const {
+    FOR_ITEM(pack, count / kWidth) {
+      const Packed<From, kWidth> values = load<kWidth>(from + pack * kWidth);
+      store<kWidth>(to + pack * kWidth, [&](int i) { return values.values[i]; });
+    }
+    FOR_ITEM(i, count % kWidth) to[count - 1 - i] = To(from[count - 1 - i]);
+  }
+};
+
 template <class Real, class Stored>
-KERNEL clear_unused_kernel(const JoinerHidden<Real, Stored> p) {
-  FOR_WARP(n, p.N) if (p.am_rows[n] < 0) FOR_LANE(j, p.J) p.hidden[n * p.J + j] = Stored(Real(0));
+struct Conversions {
+  Conversion<Real, Stored> am, lm;
+  Conversion<Stored, Real> weight;
+  Conversion<Real, Real> bias;
+};
+
+template <class Real, class Stored>
+KERNEL convert_gradients_kernel(const Conversions<Real, Stored> p) {
+  p.am.write(), p.lm.write(), p.weight.write(), p.bias.write();
 }
 
 template <class Real, class Stored>
@@ -229,20 +249,19 @@ template <class Real, class Stored>
 int run(const StepWeights<Real, Stored>& p) {
   const Step<Real, Stored>& s = *p.step;
   const Workspace<Real> w = s.work();
-  TRY(cudaMemsetAsync(w.am_grad, 0, (w.bias_grad + s.padded_V - w.am_grad) * sizeof(Real), current_stream));
   TRY(run(WeighNodes<Real>{w.arc_grads, p.pruned_weights, p.pruned_stride, w.utterances, w.am_rows, 2, s.N,
                            w.weighed_grads, w.used_am_rows}));
+  const auto weigh = [&](const Real* occupancy, int64_t size, Real* out) {
+    return Weigh<Real>{occupancy, p.simple_weights, p.simple_stride, s.B, size, -1, s.negligible, out};
+  };
+  const JoinerHidden<Real, Stored> unused{nullptr, nullptr, w.used_am_rows, nullptr, s.N, s.J, s.activation, s.hidden};
+  const Preparation<Real, Stored> preparation{weigh(p.px_grad, s.S * (s.T + s.regular), w.px),
+                                              weigh(p.py_grad, (s.S + 1) * s.T, w.py_grad), unused, w.am_grad,
+                                              w.bias_grad + s.padded_V - w.am_grad};
+  TRY(launch_items(prepare_gradients_kernel<Real, Stored>, larger(s.N * kWarp, s.B * s.S * s.T), preparation));
   const RowArcsGrad<Real, Stored> rows{s.logits, w.node_normalizers, nullptr, w.tokens, w.weighed_grads,
                                        w.weighed_grads + s.N, s.N, s.padded_V, s.blank, s.logits};
   TRY(run(RowArcsGradAndSums<Real, Stored>{rows, w.bias_grad}));
-  const JoinerHidden<Real, Stored> hidden{nullptr, nullptr, w.used_am_rows, nullptr, s.N, s.J, s.activation, s.hidden};
-  TRY(launch_warps(clear_unused_kernel<Real, Stored>, s.N, hidden));
-
-  const auto weigh = [&](const Real* occupancy, int64_t size, Real* out) {
-    return run(Weigh<Real>{occupancy, p.simple_weights, p.simple_stride, s.B, size, -1, s.negligible, out});
-  };
-  TRY(weigh(p.px_grad, s.S * (s.T + s.regular), w.px));
-  TRY(weigh(p.py_grad, (s.S + 1) * s.T, w.py_grad));
   return run(s.weights());
 }
 
@@ -252,10 +271,11 @@ int run(const StepGradients<Real, Stored>& p) {
   const Workspace<Real> w = s.work();
   TRY(run(JoinerHiddenGrad<Real, Stored>{s.hidden, p.hidden_grad, w.used_am_rows, w.lm_rows, s.N, s.J, s.activation,
                                          w.am_grad, w.lm_grad}));
-  TRY(convert(w.am_grad, s.B * s.T * s.J, p.am_grad));
-  TRY(convert(w.lm_grad, s.B * (s.S + 1) * s.J, p.lm_grad));
-  TRY(convert(p.weight_product, s.V * s.J, p.weight_grad));
-  TRY(convert(w.bias_grad, s.V, p.bias_grad));
+  const Conversions<Real, Stored> conversions{{w.am_grad, s.B * s.T * s.J, p.am_grad},
+                                              {w.lm_grad, s.B * (s.S + 1) * s.J, p.lm_grad},
+                                              {p.weight_product, s.V * s.J, p.weight_grad},
+                                              {w.bias_grad, s.V, p.bias_grad}};
+  TRY(launch_items(convert_gradients_kernel<Real, Stored>, pieces(larger(s.B * s.T, s.V) * s.J, 8), conversions));
   return run(SmoothedGrad<Real, Stored>{s.weights(), p.am_product, p.lm_product, p.simple_am_grad, p.simple_lm_grad});
 }
 
