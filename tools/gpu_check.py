@@ -35,7 +35,7 @@ PYTEST = ["pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--disable-war
 KERNEL_TESTS = [*PYTEST, "--confcutdir", "tests/losses", "tests/losses"]
 # Tests that reach the kernels and are short enough for the sanitizer.
 LOSS_KERNELS = "several_tiles or only_the_dense or usable_band or no_alignment or long_lattices or same_band"
-LOSS_KERNELS += " or dense_transcripts"
+LOSS_KERNELS += " or dense_transcripts or each_loss_backwards"
 HALF_PRODUCTS = " or half_precision_pr"  # racecheck itself crashes on some of cuBLAS's kernels for 16 bits
 MODEL_KERNELS = "every_gradient or takes_the_cpus_steps or fused_training or outputs_and_gradients or several_tiles"
 MODEL_KERNELS += " or wide_rows or (a_fastconformer and None)"
