@@ -167,13 +167,13 @@ def test_bf16_is_the_default_only_where_it_is_native_and_a_run_keeps_its_own(
 
 def test_a_small_gpu_gets_the_corpuss_batch_in_pieces_that_fit(flags_of, tmp_path, simulated, monkeypatch):
     flags = {name: value for name, value in flags_of("conformer").items() if name != "max_duration"}
-    monkeypatch.setattr(simulated, "total_memory", 22e6)
+    monkeypatch.setattr(simulated, "total_memory", 18e6)
     peaks = []
     run(flags, tmp_path, adapt=after_each_step(lambda *_: peaks.append(torch.cuda.max_memory_allocated())), max_steps=2)
     stored = json.loads((tmp_path / "train-flags.json").read_text())["flags"]
     assert stored["accum_grad"] > 1 and stored["max_duration"] * stored["accum_grad"] == pytest.approx(20)
     assert f"with --accum-grad {stored['accum_grad']}" in log_text(tmp_path)
-    assert 0.4 * 22e6 < max(peaks) < 22e6
+    assert 0.4 * 18e6 < max(peaks) < 18e6
 
     monkeypatch.setattr(simulated, "total_memory", 1e6)
     run(flags, tmp_path, max_steps=3)  # a resumed run measures nothing
