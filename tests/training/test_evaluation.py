@@ -42,11 +42,11 @@ def test_a_run_stops_when_the_rate_no_longer_improves_and_remembers_that(tones, 
     """The first two epochs have learnt nothing yet, and do not use up the patience."""
     errors = iter([10, 10, 10, 5, 6, 5, 4, 9])
 
-    def scripted(*_):
-        return Evaluation(scores={"dev": score_results([Result("u", "A " * 10, "A " * (10 - next(errors)))])})
+    def scores(wrong):  # of enough utterances for the differences to be more than noise
+        return {"dev": score_results([Result(f"u{n}", "A " * 10, "A " * (10 - wrong)) for n in range(8)])}
 
-    monkeypatch.setattr(Evaluator, "evaluate", scripted)
-    monkeypatch.setattr(Evaluator, "score", lambda *_: {"dev": score_results([Result("u", "A " * 10, "A")])})
+    monkeypatch.setattr(Evaluator, "evaluate", lambda *_: Evaluation(scores=scores(next(errors))))
+    monkeypatch.setattr(Evaluator, "score", lambda *_: scores(9))
     for _ in range(2):
         incidents = run(tones, tmp_path, num_epochs=8, early_stop_patience=2)
         assert max(path.name for path in tmp_path.glob("epoch-*")) == "epoch-6.pt"
