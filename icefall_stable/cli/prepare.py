@@ -25,7 +25,9 @@ def recall_flags(args: argparse.Namespace) -> None:
     """A folder keeps its tokens and its language, unless the flags name others or replace its corpus."""
     description, given = {} if args.replace else read_description(args.data_dir), given_flags(args)
     earlier = TokenConfig.flags_of(Path(description.get("tokenizer") or "").parent.name)
-    if "vocab_size" in given and "vocab_size" not in earlier:  # words and characters would ignore it
+    if description.get("vocabulary_follows_text"):  # the same texts give the same size again, and more give more
+        earlier.pop("vocab_size", None)
+    elif "vocab_size" in given and "vocab_size" not in earlier:  # words and characters would ignore it
         earlier = {}
     if "source_path" in args and "language" not in given and (language := description.get("language")):
         earlier |= {"language": uncased(language), "cased": language.endswith(CASED)}

@@ -1,6 +1,7 @@
 """Training a SentencePiece model with icefall's settings."""
 
 import io
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -17,11 +18,35 @@ TOKEN_TYPES = ("unigram", "bpe", "word", "char")
 MAX_SENTENCES = 1_000_000
 MAX_CHARACTERS = 60_000_000  # SentencePiece needs some 25 bytes for each; LibriSpeech has 50 million
 BYTE_TOKENS = 256
+DEFAULT_SIZES = (40, 60, 80, 100, 125, 150, 200, 250, 300, 400, 500)  # the last is icefall's
 
 _SPECIAL_TOKENS = 3  # <blk>, <sos/eos>, <unk>
+_TOKENS_PER_ROOT = 0.4  # of the number of characters; docs/results.md has the measurements
 _UNLIMITED_VOCABULARY = 100_000
 _LARGE_ALPHABET = 200
 _SMALLEST_SHARE = 2.5e-7  # a few times the precision of a float32
+
+
+def size_for_text(texts: Iterable[str]) -> int:
+    """The default size that suits this much text, and holds its characters if any does. Repeats add no text.
+
+    A token is learnt only from its own examples, and a larger vocabulary has fewer of each.
+    """
+    seen, alphabet, characters = set[str](), set[str](), 0
+    for text in texts:
+        if text not in seen:
+            seen.add(text)
+            alphabet.update(text)
+            characters += len(text)
+            if _TOKENS_PER_ROOT * math.sqrt(characters) >= DEFAULT_SIZES[-1]:
+                break
+    nearest = min(DEFAULT_SIZES, key=lambda size: abs(size - _TOKENS_PER_ROOT * math.sqrt(characters)))
+    least = max(nearest, _smallest_size(alphabet))
+    return next((size for size in DEFAULT_SIZES if size >= least), DEFAULT_SIZES[-1])
+
+
+def _smallest_size(alphabet: set[str]) -> int:
+    return len(alphabet - {" "} | {"▁"}) + _SPECIAL_TOKENS
 
 
 def train_tokenizer(
@@ -47,7 +72,7 @@ def train_tokenizer(
     counts.update(set(alphabet) - counts.keys())
     characters = counts.keys() - {" "}
     sentences += _rare_characters(counts, sentences)
-    smallest = len(characters | {"▁"}) + _SPECIAL_TOKENS
+    smallest = _smallest_size(characters)
     is_large = len(characters) > _LARGE_ALPHABET or 2 * sum(display_width(c) == 2 for c in characters) > len(characters)
     if is_large and token_type != "word" and vocab_size < smallest:
         token_type = "char"

@@ -63,7 +63,7 @@ def test_prepared_data_has_the_features_of_its_audio_and_splits_by_speaker(prepa
             stored, compute_fbank(read_audio(recordings.parent / f"{name}.wav")), atol=STORAGE_ERROR
         )
     tokenizer = PreparedData(CorpusConfig(data_dir=data)).tokenizer
-    assert (data / "lang_bpe_500" / "tokens.txt").read_text(encoding="utf-8") == tokenizer.tokens_txt()
+    assert (data / "lang_bpe_40" / "tokens.txt").read_text(encoding="utf-8") == tokenizer.tokens_txt()
 
 
 def test_lhotse_and_on_the_fly_features_agree_with_what_is_stored(tmp_path, data):
@@ -255,7 +255,7 @@ def test_what_is_held_out(num_speakers, num_texts, grouping):
 def test_the_recommended_setting(shares, advice):
     settings = zip([100, 500, 100], [4, 4, 2], shares, strict=True)
     rates = [TokenRate(TokenConfig(size), size, factor, share, 0.5, 0.7) for size, factor, share in settings]
-    assert advice in recommend(rates, TokenConfig(100))
+    assert advice in recommend(rates, 100)
 
 
 def test_a_few_wrong_labels_do_not_choose_the_setting():

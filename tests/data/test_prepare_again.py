@@ -80,7 +80,7 @@ def test_a_folder_keeps_its_tokens_and_language(prepare, recordings, tmp_path, f
     first = prepared(*flags.split(), "--language", "de", "--cased", "true")
     assert prepared() == first and first[0] == folder
     assert prepared("--vocab-size", 25, "--language", "en")[0].endswith("_25")
-    assert prepared("--replace", "true") == ("lang_bpe_500", "none")
+    assert prepared("--replace", "true") == ("lang_bpe_40", "none")
 
 
 def test_a_tokenizer_that_was_in_the_folder_is_not_lost(prepare, recordings, tmp_path):

@@ -101,4 +101,4 @@ def _prepare(options: LibriSpeechConfig, config: PrepareConfig) -> None:
     prepare(librispeech(options), replace(config, musan_dir=config.musan_dir or options.musan_dir))
 
 
-RECIPE = Recipe(LibriSpeechConfig, _prepare)
+RECIPE = Recipe(LibriSpeechConfig, _prepare, lambda _: {"vocab_size": 500})

@@ -18,7 +18,7 @@ from icefall_stable.data.preparation.listing import list_utterances
 from icefall_stable.data.preparation.shards import Entry, Storing, describe, group_into_shards
 from icefall_stable.data.preparation.signs import Signs
 from icefall_stable.data.preparation.splits import Overlaps
-from icefall_stable.data.preparation.tokens import token_problems
+from icefall_stable.data.preparation.tokens import suitable_size, token_problems
 from icefall_stable.data.records import Problem, Utterance, split_role
 from icefall_stable.data.sources.source import SourceConfig, open_prepared, read_sources
 from icefall_stable.errors import UserError
@@ -73,8 +73,16 @@ def check_data(source: Path, config: CheckConfig) -> CheckResult:
         if tokenizer is None and signs.rows["text"].any():
             must_spell = characters_to_spell((text for _, _, text, _, _ in usable()), language)
             has_train = any(text for *_, text, _, split in usable() if split_role(split) == "train")
-            texts = (text for *_, text, _, split in usable() if split_role(split) == "train" or not has_train)
-            tokenizer = train_tokenizer(texts, config.tokens.token_type, config.tokens.vocab_size, must_spell)
+
+            def cuts() -> Iterator[tuple[str, float]]:
+                return (
+                    (text, seconds)
+                    for *_, text, seconds, split in usable()
+                    if split_role(split) == "train" or not has_train
+                )
+
+            size = config.tokens.vocab_size or suitable_size((text for text, _ in cuts()), cuts, config.tokens)
+            tokenizer = train_tokenizer((text for text, _ in cuts()), config.tokens.token_type, size, must_spell)
         for number, (name, speaker, text, seconds, _) in enumerate(usable()):
             problems += overlaps.problems(number, name, speaker) if overlaps.noted[number] else ()
             if tokenizer is not None:

@@ -18,8 +18,18 @@ LARGE_CORPUS = 20_000  # utterances, or some 50 hours
 class TokenConfig(Options):
     """Tokens."""
 
-    vocab_size: int = option(500, "number of tokens; fewer if the texts allow no more", minimum=4, maximum=100_000)
+    vocab_size: int | None = option(
+        None, "number of tokens (default: 40 to 500, by the amount of text)", minimum=4, maximum=100_000
+    )
     token_type: str = option("unigram", "word and char ignore --vocab-size", choices=TOKEN_TYPES)
+
+    @property
+    def is_sized(self) -> bool:
+        return self.token_type in ("unigram", "bpe")
+
+    @property
+    def follows_text(self) -> bool:
+        return self.is_sized and self.vocab_size is None
 
     @property
     def folder_name(self) -> str:

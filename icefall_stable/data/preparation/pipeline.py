@@ -1,5 +1,6 @@
 """The stages of preparation. Each reads what the one before left on the disk, so a run can start at any of them."""
 
+import functools
 import gc
 import json
 import logging
@@ -23,7 +24,7 @@ from icefall_stable.data.preparation.listing import spoken_texts, with_unique_id
 from icefall_stable.data.preparation.manifests import Splitting, Survey
 from icefall_stable.data.preparation.noise import SHORTEST_OWN_NOISE, read_noise
 from icefall_stable.data.preparation.shards import Storing, make_shards, read_entries
-from icefall_stable.data.preparation.tokens import make_tokenizer, report_tokens
+from icefall_stable.data.preparation.tokens import make_tokenizer, report_tokens, size_for_folder
 from icefall_stable.data.prepared import (
     DESCRIPTION_NAME,
     FORMAT_VERSION,
@@ -66,7 +67,7 @@ def prepare(corpus: Corpus, config: PrepareConfig) -> None:
         ("make the splits and write the manifests", preparation.write_manifests),
         ("prepare the noise", preparation.prepare_noise if config.musan_dir or config.noise_dir else None),
         ("train the tokenizer", preparation.train_tokenizer),
-        ("compare tokens with frames", lambda: report_tokens(config)),
+        ("compare tokens with frames", lambda: report_tokens(config, preparation.suitable_size)),
     ]
     with preparation.lock_folder(), _without_old_garbage():
         if config.stage > 1:
@@ -243,7 +244,12 @@ class _Preparation:
 
     def train_tokenizer(self) -> None:
         _stage_output(self.config.data_dir / DESCRIPTION_NAME, stage=3)
-        self._update_description(tokenizer=make_tokenizer(self.config).relative_to(self.config.data_dir).as_posix())
+        model = make_tokenizer(self.config, self.suitable_size).relative_to(self.config.data_dir)
+        self._update_description(tokenizer=model.as_posix(), vocabulary_follows_text=self.config.tokens.follows_text)
+
+    @functools.cached_property
+    def suitable_size(self) -> int:
+        return size_for_folder(self.config)
 
     def _read_listing(self, key: str) -> Iterator[dict[str, Any]]:
         """The lines of the listing that have `key`: utterances have "audio", problems "kind"."""

@@ -7,9 +7,10 @@ import functools
 import itertools
 import json
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -32,7 +33,15 @@ from icefall_stable.errors import UserError
 from icefall_stable.features.fbank import count_frames
 from icefall_stable.features.frames import encoder_frames
 from icefall_stable.text.tokenizer import Tokenizer
-from icefall_stable.text.vocabulary import BYTE_TOKENS, MAX_SENTENCES, characters_to_spell, train_tokenizer
+from icefall_stable.text.vocabulary import (
+    BYTE_TOKENS,
+    DEFAULT_SIZES,
+    MAX_SENTENCES,
+    characters_to_spell,
+    even_sample,
+    size_for_text,
+    train_tokenizer,
+)
 
 Result = TypeVar("Result")
 
@@ -46,14 +55,38 @@ TOLERATED_RATE = 0.8  # tokens per frame at the 99th percentile; speech is uneve
 _FEW_CUTS, _FEW_CUTS_SHARE = 9, 0.02  # nine are three utterances with their speed copies
 _ALPHABETS = {"en": "ABCDEFGHIJKLMNOPQRSTUVWXYZ' ", "de": "abcdefghijklmnopqrstuvwxyzäöüß' "}
 _CUTS_MEASURED = 50_000
+_NEAR_ENOUGH = 2  # a size within this factor of the suitable one costs little
 _CUTS_PER_TASK = 8192
 
 
-def make_tokenizer(config: PrepareConfig) -> Path:
-    """Write bpe.model and tokens.txt, unless they were made from these very texts. Returns the model's path."""
-    data, tokens = PreparedData(CorpusConfig(data_dir=config.data_dir)), config.tokens
+def suitable_size(texts: Iterable[str], cuts: Callable[[], Iterable[tuple[str, float]]], tokens: TokenConfig) -> int:
+    """The size for this much text, or the next whose tokens fit into the frames of the (text, seconds) `cuts`."""
+    least = size_for_text(texts)
+    if least == DEFAULT_SIZES[-1] or not tokens.is_sized:
+        return least
+    sample = without_outliers(even_sample(cuts(), _CUTS_MEASURED))
+    sentences = list(dict.fromkeys(text for text, _ in sample))
+    for size in DEFAULT_SIZES[DEFAULT_SIZES.index(least) :]:
+        tokenizer = train_tokenizer(sentences, tokens.token_type, size)
+        if _learnt_size(tokenizer) < size or measure_rates(sample, tokens, tokenizer)[0].comfortable:
+            break
+    return size
+
+
+def size_for_folder(config: PrepareConfig) -> int:
+    data = PreparedData(CorpusConfig(data_dir=config.data_dir))
     if not data.train_splits:
         raise UserError(f"There is no training split to learn tokens from, only {', '.join(data.splits)}. Add one.")
+    texts = map(cut_text, _sample(data, sys.maxsize, with_copies=False))
+    return suitable_size(texts, functools.partial(_measured_cuts, data), config.tokens)
+
+
+def make_tokenizer(config: PrepareConfig, suitable: int) -> Path:
+    """Write bpe.model and tokens.txt, unless they were made from these very texts. Returns the model's path."""
+    data, asked = PreparedData(CorpusConfig(data_dir=config.data_dir)), config.tokens.vocab_size or suitable
+    tokens = replace(config.tokens, vocab_size=asked)
+    if config.tokens.follows_text:
+        logger.info("--vocab-size %d suits these texts.", suitable)
     model, stamp = config.data_dir / tokens.folder_name / "bpe.model", config.data_dir / tokens.folder_name / ".inputs"
 
     alphabet, held_out, inputs = set[str](), set[str](), 0
@@ -68,7 +101,7 @@ def make_tokenizer(config: PrepareConfig) -> Path:
         tokenizer = Tokenizer.from_file(model)
     else:
         texts = (cut_text(cut) for cut in _sample(data, MAX_SENTENCES, with_copies=False))
-        tokenizer = train_tokenizer(texts, tokens.token_type, tokens.vocab_size, must_spell, alphabet)
+        tokenizer = train_tokenizer(texts, tokens.token_type, asked, must_spell, alphabet)
         if model.is_file() and model.read_bytes() != tokenizer.to_bytes():
             kept = model.replace(model.with_name(f"{model.name}.{file_digest(model)[:8]}"))  # it may be the user's own
             logger.warning("%s is replaced, and kept as %s. Trained models have their own copy.", model, kept.name)
@@ -77,20 +110,25 @@ def make_tokenizer(config: PrepareConfig) -> Path:
         write_text(stamp, str(fingerprint(inputs, tokenizer.to_bytes())))
         logger.info("Wrote %s with %d tokens.", model, tokenizer.vocab_size)
     write_text(model.with_name("tokens.txt"), tokenizer.tokens_txt())
-    size = tokenizer.vocab_size - sum(map(tokenizer.is_byte, range(tokenizer.vocab_size)))
+    size = _learnt_size(tokenizer)
     if size < tokenizer.vocab_size:
         logger.info("%d of its tokens are bytes, which spell the characters that training lacks.", BYTE_TOKENS)
-    if tokens.token_type in ("unigram", "bpe") and size > tokens.vocab_size:
-        logger.info("The alphabet is larger than --vocab-size %d, so each character is a token.", tokens.vocab_size)
-    elif tokens.token_type in ("unigram", "bpe") and size < tokens.vocab_size:
+    if tokens.is_sized and size > asked:
+        logger.info("The alphabet is larger than --vocab-size %d, so each character is a token.", asked)
+    elif tokens.is_sized and size < asked:
         notice = "--vocab-size %d is more than these texts allow. The largest size that works is %d, and it is used."
-        logger.warning(notice, tokens.vocab_size, size)
+        logger.log(logging.INFO if config.tokens.follows_text else logging.WARNING, notice, asked, size)
     return model
 
 
-def report_tokens(config: PrepareConfig) -> None:
+def _learnt_size(tokenizer: Tokenizer) -> int:
+    return tokenizer.vocab_size - sum(map(tokenizer.is_byte, range(tokenizer.vocab_size)))
+
+
+def report_tokens(config: PrepareConfig, suitable: int) -> None:
     """Log and write the unknown-token rates, the utterances with T < S, and a recommended setting."""
-    folder = config.data_dir / config.tokens.folder_name
+    chosen = replace(config.tokens, vocab_size=config.tokens.vocab_size or suitable)
+    folder = config.data_dir / chosen.folder_name
     data = PreparedData(CorpusConfig(data_dir=config.data_dir, bpe_model=folder / "bpe.model"))
     tokenizer = data.tokenizer
     problems, total, unknown = Report(), Counter[str](), Counter[str]()
@@ -100,17 +138,21 @@ def report_tokens(config: PrepareConfig) -> None:
             problems.extend(found)
             total[split] += tokens
             unknown[split] += unknown_tokens
-    measured = [(cut_text(cut), cut["duration"]) for cut in _sample(data, _CUTS_MEASURED, with_copies=True)]
-    sample = without_outliers(measured)
-    rates = measure_rates(sample, config.tokens, tokenizer)
-    if config.compare_vocab_sizes or not rates[0].comfortable:
-        rates += measure_alternatives(sample, config.tokens)
+    sample = without_outliers(measured := _measured_cuts(data))
+    rates = measure_rates(sample, chosen, tokenizer)
+    compares, others = config.compare_vocab_sizes or not rates[0].comfortable, []
+    if not _is_near(rates[0].tokens, suitable):
+        others.append(replace(chosen, vocab_size=suitable))
+    if compares:
+        others += [TokenConfig(token_type="char"), *map(TokenConfig, (suitable, *COMPARED_VOCAB_SIZES))]
+    rates += measure_alternatives(sample, [one for one in others if one.folder_name != chosen.folder_name], rates[0])
+    if compares:
         plot_rates(rates, folder / "token-rates.png")
         logger.info("Plotted the table below in %s.", folder / "token-rates.png")
     shares = ", ".join(f"{split} {unknown[split] / max(1, total[split]):.2%}" for split in data.splits)
     report = (
         f"Tokens S against encoder frames T in {len(sample)} training cuts:\n\n{rates_table(rates)}\n\n"
-        f"{recommend(rates, config.tokens)}\nUnknown-token rate: {shares}."
+        f"{recommend(rates, suitable)}\nUnknown-token rate: {shares}."
     )
     if outliers := len(measured) - len(sample):
         report += (
@@ -119,6 +161,18 @@ def report_tokens(config: PrepareConfig) -> None:
     write_text(folder / "token-rates.md", report + "\n")
     logger.info("%s", report)
     problems.write(folder / REPORT_NAME)
+
+
+def _measured_cuts(data: PreparedData) -> list[tuple[str, float]]:
+    return [(cut_text(cut), cut["duration"]) for cut in _sample(data, _CUTS_MEASURED, with_copies=True)]
+
+
+def _is_near(tokens: TokenConfig, suitable: int) -> bool:
+    """Nothing is known against words and characters, nor against a large vocabulary for a large corpus."""
+    if not (tokens.is_sized and tokens.vocab_size):
+        return True
+    is_too_large = suitable < DEFAULT_SIZES[-1] and tokens.vocab_size > _NEAR_ENOUGH * suitable
+    return not is_too_large and _NEAR_ENOUGH * tokens.vocab_size >= suitable
 
 
 class _Part(NamedTuple):
@@ -181,7 +235,7 @@ class TokenRate:
 
     @property
     def flags(self) -> str:
-        sized = self.tokens.token_type in ("unigram", "bpe")
+        sized = self.tokens.is_sized
         tokens = f"--vocab-size {self.tokens.vocab_size}" if sized else f"--token-type {self.tokens.token_type}"
         return f"{tokens} with --subsampling-factor {self.subsampling_factor}"
 
@@ -225,7 +279,9 @@ def without_outliers(cuts: Sequence[tuple[str, float]]) -> list[tuple[str, float
 
 
 def measure_rates(cuts: Sequence[tuple[str, float]], tokens: TokenConfig, tokenizer: Tokenizer) -> list[TokenRate]:
-    """The rates of (text, seconds) pairs, for each subsampling factor."""
+    """The rates of (text, seconds) pairs, for each subsampling factor. They name no larger size than the texts gave."""
+    if tokens.vocab_size:
+        tokens = replace(tokens, vocab_size=min(tokens.vocab_size, _learnt_size(tokenizer)))
     counts = np.array([len(tokenizer.encode(text)) for text, _ in cuts])
     rates = []
     for factor in SUBSAMPLING_FACTORS:
@@ -235,33 +291,44 @@ def measure_rates(cuts: Sequence[tuple[str, float]], tokens: TokenConfig, tokeni
     return rates
 
 
-def measure_alternatives(cuts: Sequence[tuple[str, float]], chosen: TokenConfig) -> Iterable[TokenRate]:
-    """The rates with characters and with the usual vocabulary sizes, apart from the chosen one."""
-    texts = list(dict.fromkeys(text for text, _ in cuts))
-    for tokens in (TokenConfig(token_type="char"), *map(TokenConfig, COMPARED_VOCAB_SIZES)):
-        if tokens.folder_name == chosen.folder_name:
-            continue
+def measure_alternatives(
+    cuts: Sequence[tuple[str, float]], others: Iterable[TokenConfig], known: TokenRate
+) -> Iterator[TokenRate]:
+    """The rates of those that give another vocabulary than the `known` one, and than each other."""
+    texts, seen = list(dict.fromkeys(text for text, _ in cuts)), {(known.tokens.token_type, known.vocab_size)}
+    for tokens in others:
         try:
-            tokenizer = train_tokenizer(texts, tokens.token_type, tokens.vocab_size)
+            tokenizer = train_tokenizer(texts, tokens.token_type, tokens.vocab_size or 0)
         except UserError:  # the script has more characters than this vocabulary has room for
             continue
-        if tokens.token_type == "unigram" and tokenizer.vocab_size > tokens.vocab_size + BYTE_TOKENS:
-            continue  # the same for a large alphabet, which has got its characters again
-        yield from measure_rates(cuts, tokens, tokenizer)
-        if tokens.token_type == "unigram" and tokenizer.vocab_size < tokens.vocab_size:
-            return
+        is_characters = tokens.is_sized and _learnt_size(tokenizer) > (tokens.vocab_size or 0)  # of a large alphabet
+        if not is_characters and (key := (tokens.token_type, tokenizer.vocab_size)) not in seen:
+            seen.add(key)
+            yield from measure_rates(cuts, tokens, tokenizer)
 
 
-def recommend(rates: Sequence[TokenRate], chosen: TokenConfig) -> str:
-    """Prefers subsampling by 4, which halves the frames; then the chosen tokens; then the fewest."""
+def recommend(rates: Sequence[TokenRate], suitable: int) -> str:
+    """The first rate is of the chosen tokens.
+
+    Prefers subsampling by 4, which halves the frames; then the chosen tokens, if they suit the amount of text; then the
+    size that is nearest to the `suitable` one.
+    """
     comfortable = [rate for rate in rates if rate.comfortable]
     if not comfortable:
         best = min(rates, key=lambda rate: rate.percentile_99)
         return f"Recommended: {best.flags} and --t-less-than-s keep. Even so the speech is fast for the model."
-    best = min(comfortable, key=lambda rate: (-rate.subsampling_factor, rate.tokens != chosen, rate.vocab_size))
-    advice = f"Recommended: {best.flags}."
-    fewest = min(comfortable, key=lambda rate: (-rate.subsampling_factor, rate.vocab_size))
-    return advice if fewest is best else f"{advice} A small corpus may learn faster from {fewest.flags}."
+    chosen = rates[0].tokens
+    stays = _is_near(chosen, suitable)
+    best = min(
+        comfortable,
+        key=lambda rate: (
+            -rate.subsampling_factor,
+            not (stays and rate.tokens == chosen),
+            abs(rate.vocab_size - suitable),
+        ),
+    )
+    why = "" if stays or best.tokens == chosen else f" {chosen.vocab_size} tokens do not suit this amount of text."
+    return f"Recommended: {best.flags}.{why}"
 
 
 def rates_table(rates: Iterable[TokenRate]) -> str:

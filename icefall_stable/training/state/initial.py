@@ -21,7 +21,7 @@ from icefall_stable.model.transducer import Transducer
 from icefall_stable.text.labels import Labels
 from icefall_stable.text.normalization import split_words, uncased
 from icefall_stable.text.tokenizer import Tokenizer
-from icefall_stable.text.vocabulary import train_tokenizer
+from icefall_stable.text.vocabulary import size_for_text, train_tokenizer
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.defaults import styles
 from icefall_stable.training.state.start import Start, StartingModel
@@ -222,17 +222,21 @@ def _usual_case(texts: list[str]) -> str | None:
 
 
 def _joint_tokenizer(data: PreparedData) -> Tokenizer:
-    """The first corpus's if it spells them all, or else one for all their texts. Every rank arrives at the same."""
+    """The first corpus's if it suits them all, or else one for all their texts. Every rank arrives at the same."""
     samples = {corpus: corpus.train_cuts.sample_texts(_TEXTS_PER_CORPUS) for corpus in data.corpora.values()}
     _warn_of_mixed_case(samples)
     texts = [text for sample in samples.values() for text in sample]
-    if not any(data.tokenizer.unk_id in data.tokenizer.encode(text) for text in texts):
+    follows_text = read_description(data.data_dir).get("vocabulary_follows_text")
+    suitable = size_for_text(texts) if follows_text else 0
+    has_grown = follows_text and suitable > max(data.tokenizer.vocab_size, size_for_text(samples[data]))
+    if not has_grown and not any(data.tokenizer.unk_id in data.tokenizer.encode(text) for text in texts):
         return data.tokenizer
-    size = max(data.tokenizer.vocab_size, 2 * len(set().union(*texts)))
+    size = max(data.tokenizer.vocab_size, suitable, 2 * len(set().union(*texts)))
     tokenizer = train_tokenizer(texts, "unigram", size)
     logger.info(
-        "The tokenizer of %s cannot spell the added data. One of %d tokens is made for all.",
+        "The tokenizer of %s %s the added data. One of %d tokens is made for all.",
         data.data_dir,
+        "is too small for" if has_grown else "cannot spell",
         tokenizer.vocab_size,
     )
     return tokenizer
