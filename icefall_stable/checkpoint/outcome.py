@@ -50,7 +50,9 @@ class PublishedStart:
     name: str
     revision: str
     is_trained_on: bool  # whether the run began with all of it, and not with a new head
-    language: str
+    language: str  # how the run's texts are normalised
+    spoken: str = ""  # this and `own_letters` are as in a model's configuration
+    own_letters: str = ""
 
     @property
     def address(self) -> str:

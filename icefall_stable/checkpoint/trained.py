@@ -40,7 +40,7 @@ class TrainedModel:
     sources: tuple[Path, ...]
     used_running_average: bool
     training_data: TrainingData | None = None
-    spoken: str | None = None  # the --language that the user asked for
+    spoken: str | None = None  # the --language that the user asked for, or else the one that it was told in training
     home: Path | None = None  # of a published or downloaded model, whose own folder is not ours to write in
     as_published: bool = False
 
@@ -80,7 +80,8 @@ def open_any(
 ) -> TrainedModel | WhisperText:
     """A hub id, a transformers folder, an experiment folder, an export's folder or a checkpoint file, in eval mode.
 
-    `flags` are `CheckpointChoice`'s. `language` is the one that is spoken, for a model that knows several.
+    `flags` are `CheckpointChoice`'s. `language` is the one that is spoken, for a model that knows several. By default
+    it is the one that the model was told in training, and "none" leaves it to the model.
     The tokenizer is the first there is of: the model's own, `bpe_model`, one beside the checkpoint, `data`'s.
     `sizes` are icefall's size flags. They supply what the shapes in a file without flags leave open, and must agree
     with the rest. `onnx`, "float32" or "int8", runs the encoder of an export from its ONNX file.
@@ -101,18 +102,18 @@ def open_any(
             opened = published.text_model(resolve_device(choice.device))
             spoken = spoken or (uncased(start.language) if start else None)
         else:
-            opened = _open_published(published, choice)
-            opened = replace(opened, home=choice.exp_dir, language=start.language) if start else opened
+            opened = _open_published(published, choice, start)
     if isinstance(opened, WhisperText):
         if not with_text_models:
             raise needs_lattice(opened.name, "this")
         if spoken or opened is not name:
             opened.set_language(spoken)
         return opened
-    if spoken in (None, "none"):
+    if spoken is None:
         return opened
-    opened.model.encoder.set_language(spoken)
-    return replace(opened, spoken=spoken)
+    opened = replace(opened, spoken=None if spoken == "none" else spoken)
+    opened.model.set_language(opened.spoken)
+    return opened
 
 
 def open_tokenizer(name: ModelName) -> tuple[Tokenizer, str | None]:
@@ -151,13 +152,18 @@ def _handed_back(start: PublishedStart, exp_dir: Path, with_text_models: bool) -
     return published
 
 
-def _open_published(published: Published, choice: CheckpointChoice) -> TrainedModel:
+def _open_published(published: Published, choice: CheckpointChoice, start: PublishedStart | None) -> TrainedModel:
+    """A run that hands it back as its `start` hands it back as it was scored."""
     device, tokenizer, model = resolve_device(choice.device), published.tokenizer(), published.model()
     if choice.bpe_model is not None:
         logger.warning("%s is not the tokenizer of %s; using its own.", choice.bpe_model, published.name)
     model.encoder.set_chunking(choice.chunk_size, choice.left_context_frames)
     sources, home = (published.source.folder,), choice.exp_dir / published.name
-    return TrainedModel(model.to(device), tokenizer, None, published.name, sources, False, home=home, as_published=True)
+    opened = TrainedModel(model.to(device), tokenizer, None, published.name, sources, False, as_published=True)
+    if start is None:
+        return replace(opened, home=home)
+    model.keep_language(start.spoken, start.own_letters)
+    return replace(opened, home=choice.exp_dir, language=start.language, spoken=start.spoken or None)
 
 
 def _open_onnx(choice: CheckpointChoice, kind: str, sizes: Mapping[str, object]) -> TrainedModel:
@@ -202,9 +208,9 @@ def _open_checkpoint(
         notice = "%s is from the --ctc-first-steps, which leave its transducer untrained, so its CTC head is used."
         logger.warning(notice, sources[-1])
         model.topology = CTC
-    heard = TrainingData.in_checkpoint(checkpoint)
+    heard, spoken = TrainingData.in_checkpoint(checkpoint), model.config.spoken or None
     trained = TrainedModel(
-        model.to(device), tokenizer, checkpoint.language, label, sources, used_running_average, heard
+        model.to(device), tokenizer, checkpoint.language, label, sources, used_running_average, heard, spoken
     )
     cached = _IN_HUB_CACHE.search(sources[-1].absolute().as_posix())
     return replace(trained, home=choice.exp_dir / cached["name"]) if cached else trained
@@ -216,9 +222,9 @@ def load_model(path: ModelName, chunk_size: int | None = None, left_context_fram
     The two sizes are icefall's, for a causal model. By default it decodes with sizes that it was trained with.
     """
     choice = CheckpointChoice.of(path, chunk_size=chunk_size, left_context_frames=left_context_frames)
-    choice, published, _ = _resolved(choice)
+    choice, published, start = _resolved(choice)
     return (
-        _open_published(published, replace(choice, device="cpu")).model
+        _open_published(published, replace(choice, device="cpu"), start).model
         if published
         else _load_weights(choice, {}).model
     )

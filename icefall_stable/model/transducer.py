@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from icefall_stable.errors import UserError
 from icefall_stable.model.encoder import Encoder
 from icefall_stable.model.predictor import Predictor, WindowedPredictor
 from icefall_stable.model.scaled import ScaledDepthwiseConv, ScaledEmbedding, ScaledLinear
@@ -62,6 +64,16 @@ class TransducerConfig(ABC):
         return None
 
     @property
+    def spoken(self) -> str:
+        """The language that a published model was told in training, and is told unless the user names another."""
+        return ""
+
+    @property
+    def own_letters(self) -> str:
+        """Those of its training texts that are not in that language's alphabet. It may still write them."""
+        return ""
+
+    @property
     def base(self) -> Base | None:
         return None
 
@@ -92,6 +104,10 @@ class TransducerConfig(ABC):
 
     def for_run(self, trained_layers: int | None, seconds_per_step: float) -> "TransducerConfig":
         """For a model built to suit --train-encoder-layers (None is all), or the audio in all ranks' batches."""
+        return self
+
+    def for_language(self, spoken: str, own_letters: str) -> "TransducerConfig":
+        """For a model that can be told its language."""
         return self
 
     def describe(self) -> str:
@@ -157,6 +173,18 @@ class Transducer(nn.Module):
             self.simple_lm_proj = config.build_head("simple_lm_proj", config.decoder_dim)
         self.ctc_output = config.build_head("ctc_output", config.output_dim) if config.ctc_head else None
         config.complete(self)
+        if config.spoken:
+            self.set_language(config.spoken)
+
+    def set_language(self, language: str | None) -> None:
+        """An encoder that cannot be told the model's own language has been trained on it without."""
+        with suppress(*[UserError] * (language == self.config.spoken)):
+            self.encoder.set_language(language)
+
+    def keep_language(self, spoken: str, own_letters: str) -> None:
+        """Make this the model's own language, which its checkpoints record. "" is none."""
+        self.config = self.config.for_language(spoken, own_letters)
+        self.set_language(self.config.spoken or None)
 
     def outputs(self, encoder_out: Tensor, tokens: Tensor | None, with_ctc: bool) -> Outputs:
         """From (N, T, D) and `tokens` (N, S + 1), which begin with a blank. Without them only the CTC head runs."""

@@ -11,17 +11,23 @@ from icefall_stable.text.normalization import written_without_spaces
 logger = logging.getLogger(__name__)
 
 
-def foreign_pieces(pieces: Sequence[str], language: str) -> list[int]:
-    """The indices of those with a letter that the language lacks. Digits, punctuation and <marks> suit any language."""
+def foreign_pieces(pieces: Sequence[str], language: str, own_letters: str = "") -> list[int]:
+    """The indices of those with a letter that neither has. Digits, punctuation and <marks> suit any language."""
     if not (alphabet := _alphabet(language)):
         logger.warning("The alphabet of --language %s is not known, so the model may write in any.", language)
         return []
     # The lists have only the common Chinese characters and Korean syllables.
     open_scripts = {_script(letter) for letter in alphabet} & {"CJK", "HANGUL"}
     letters = {letter for piece in pieces for letter in piece if unicodedata.category(letter) in ("Ll", "Lu", "Lo")}
-    foreign = {letter for letter in letters - alphabet if _script(letter) not in open_scripts}
+    foreign = {letter for letter in letters - alphabet - set(own_letters) if _script(letter) not in open_scripts}
     words = ((index, piece) for index, piece in enumerate(pieces) if not (piece[0] == "<" and piece[-1] == ">"))
     return [index for index, piece in words if foreign.intersection(piece)]
+
+
+def foreign_letters(text: str, language: str) -> str:
+    """The letters of `text` that the language lacks, in both cases."""
+    letters = sorted({letter for char in set(text) for letter in char + char.upper() + char.lower()})
+    return "".join(letters[index] for index in foreign_pieces(letters, language))
 
 
 def _alphabet(language: str) -> set[str]:

@@ -35,6 +35,7 @@ from icefall_stable.training.state.initial import (
     check_tokenizer_spells,
     choose_tokenizer,
     starting_model,
+    tell_language,
 )
 from icefall_stable.training.state.progress import BestEpochs, Position
 from icefall_stable.training.state.saver import Provenance, Saver
@@ -63,7 +64,7 @@ def build_trainer(context: RunContext, start: Start) -> Trainer:
     )
     provenance, snapshots = Provenance(context, model, tokenizer.to_bytes(), data.language), Snapshots(step)
     chooser = Chooser(context, evaluator, model, position)
-    chooser.given = None if start.resumes else starting_model(config, model, tokenizer, start, data.language)
+    chooser.given = None if start.resumes else starting_model(config, model, tokenizer, start, data)
     training_data, changes = _record_training_data(data, tokenizer, start)
 
     resumed = start.checkpoint if start.resumes else Checkpoint()
@@ -199,6 +200,7 @@ def shared_by_ranks(data: PreparedData, tokenizer: Tokenizer, record: TrainingDa
 def _build_step(context: RunContext, start: Start, data: PreparedData, tokenizer: Tokenizer) -> TrainingStep:
     config, ranks = context.config, context.ranks
     model = build_model(config, tokenizer, start, ranks.world_size)
+    tell_language(model, data, start)
     run = Run(config_values(config), epoch_seconds(data), tokenizer.to_bytes(), is_new=start.path is None)
     family_of(model.config).start_training(model, run)
     model.to(context.device).train()

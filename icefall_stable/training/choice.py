@@ -282,6 +282,7 @@ class Chooser:
             return {}
         if isinstance(opened, WhisperText):
             return self.evaluator.score_texts(opened)
+        opened.model.keep_language(published.spoken, published.own_letters)
         return self.evaluator.score(opened.model, opened.tokenizer)
 
     def _read_start(self) -> Checkpoint | None:

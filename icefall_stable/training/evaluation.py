@@ -1,8 +1,10 @@
 """The loss and the error rates on the dev sets. The rates show a useless model where the loss may not."""
 
+import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,16 +18,19 @@ from icefall_stable.data.loading.loader import eval_batches
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.decoding.decode import SplitDecoder
 from icefall_stable.decoding.recognizer import Recognizer
+from icefall_stable.decoding.scorers.fusion import Fusion
 from icefall_stable.decoding.scoring.rates import Result, Score, score_results
 from icefall_stable.decoding.scoring.readings import as_read
 from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.decoding.search.weights import own_language_fusion
+from icefall_stable.errors import UserError
 from icefall_stable.features.front_end import FrontEnd
 from icefall_stable.model.encoder import Encoder
 from icefall_stable.model.published import WhisperText
 from icefall_stable.model.speed import is_compiler_failure
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.text.labels import Labels, is_plain
-from icefall_stable.text.normalization import normalize_text
+from icefall_stable.text.normalization import normalize_text, uncased
 from icefall_stable.text.style import restyle, spoken
 from icefall_stable.text.tokenizer import Tokenizer
 from icefall_stable.training.config import TrainConfig, screen_for
@@ -64,6 +69,7 @@ class Evaluator:
         self.config, self.ranks, self.device = context.config, context.ranks, context.device
         self.sets, self.tokenizer = data.sets("dev"), tokenizer
         self.digests = sorted(split_digest(*one) for one in self.sets.values())
+        self._fusion = functools.lru_cache(maxsize=1)(own_language_fusion)
         for corpus, split in self.sets.values():
             corpus.cuts(split)  # this writes its index, for which the disk may be too full later
 
@@ -81,7 +87,8 @@ class Evaluator:
             tokenizer.is_published or tokenizer.to_bytes() != self.tokenizer.to_bytes(),
         )
         with torch.no_grad(), preserved_random_state(self.device):
-            share = _Share(model, search, self.config, tokenizer, with_loss)
+            fusion = self._fusion(model.config, tokenizer) if model.config.spoken else None
+            share = _Share(model, search, fusion, self.config, tokenizer, with_loss)
             results = {
                 name: [
                     _as_words(result, data.language) if restyles else result
@@ -98,6 +105,9 @@ class Evaluator:
     def score_texts(self, model: WhisperText) -> dict[str, Score]:
         results: dict[str, list[Result]] = {name: [] for name in self.sets}
         for name, (data, split) in self.sets.items():
+            with suppress(UserError):  # as in `decode`, it is told each set's language if it knows that
+                model.set_language(None)
+                model.set_language(uncased(data.language))
             for batch in self._batches(model.front_end, data, split):
                 heard = model.texts([samples.flatten().numpy() for *_, samples in batch.utterances()])
                 found = [Result(cut.cut_id, cut.text, "", cut.kind) for cut in batch.rejected]
@@ -129,10 +139,16 @@ class _Share:
     """One rank's batches. The loss takes the encoder's outputs from the search. Nothing here stops the run."""
 
     def __init__(
-        self, model: Transducer, search: SearchConfig, config: TrainConfig, tokenizer: Tokenizer, with_loss: bool
+        self,
+        model: Transducer,
+        search: SearchConfig,
+        fusion: Fusion | None,
+        config: TrainConfig,
+        tokenizer: Tokenizer,
+        with_loss: bool,
     ) -> None:
         self.tokenizer, self.with_loss, self.screen = tokenizer, with_loss, screen_for(model, config).lenient()
-        self.recognizer = _KeepingRecognizer(model, search, max_duration=config.batches.max_duration)
+        self.recognizer = _KeepingRecognizer(model, search, config.batches.max_duration, fusion)
         self.objective = _ReusingObjective(model, config.loss, config.optim.precision)
         self.passes, self.totals = Passes(self.objective), Totals()
         self.incidents: list[Incident] = []

@@ -21,13 +21,14 @@ from icefall_stable.data.loading.loader import TrainLoader
 from icefall_stable.data.prepared import PreparedData
 from icefall_stable.decoding.recognizer import Recognizer
 from icefall_stable.decoding.search.config import SearchConfig
+from icefall_stable.decoding.search.weights import own_language_fusion
 from icefall_stable.features.config import NO_AUGMENTATION, AugmentConfig
 from icefall_stable.model.transducer import Transducer
 from icefall_stable.text.labels import Labels, is_plain
-from icefall_stable.text.normalization import uncased
 from icefall_stable.text.style import restyle, spoken
 from icefall_stable.training.context import RunContext
 from icefall_stable.training.guard.triage import describe_error
+from icefall_stable.training.state.initial import shared_language
 from icefall_stable.training.step.objective import AUTOCAST_TYPES
 from icefall_stable.training.step.passes import preserved_random_state
 
@@ -48,8 +49,7 @@ def style_labels(
     data = PreparedData(config.corpus, sampling)
     if not labels.can_show_style or _is_new_script(data, model, labels):
         return
-    languages = {uncased(corpus.language) for corpus in data.corpora.values()}
-    language, done = languages.pop() if len(languages) == 1 else "none", short_digest(texts_key)
+    language, done = shared_language(data), short_digest(texts_key)
     header = {"format_version": FORMAT_VERSION, "model": " ".join(model.config.origin or ()), "language": language}
     file = _LabelFile(context.journal.exp_dir / LABELS_FILE, header, ranks.is_leader)
     labels.styled, finished = ranks.from_leader(file.read)
@@ -84,7 +84,8 @@ class _Stylist(Recognizer):
     """Its encoder runs in the precision of training."""
 
     def __init__(self, model: Transducer, labels: Labels, language: str, context: RunContext) -> None:
-        super().__init__(model, SearchConfig(), context.config.batches.max_duration)
+        fusion = own_language_fusion(model.config, labels)
+        super().__init__(model, SearchConfig(), context.config.batches.max_duration, fusion)
         self.labels, self.language = labels, language
         self.dtype = AUTOCAST_TYPES.get(context.config.optim.precision)
 

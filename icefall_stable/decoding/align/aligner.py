@@ -71,7 +71,7 @@ class Aligner:
         self._config = config or AlignConfig()
         trained = open_model(checkpoint, language=self._config.language, **flags)
         self._speller = Speller(trained.tokenizer, self._config.language or trained.language)
-        self._listener = Listener(trained.model, ruled_out(self._speller, trained.spoken))
+        self._listener = Listener(trained.model, ruled_out(self._speller, trained.model.config, trained.spoken))
         self._tokenizer = trained.tokenizer
 
     def align(self, audio: PathLike, text: PathLike, channel: int | None = None, track: int | None = None) -> Alignment:

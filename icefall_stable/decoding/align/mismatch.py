@@ -108,7 +108,8 @@ def find_mismatches(
     source: Path, source_config: SourceConfig, model: ModelName, max_misfit: float | None = None
 ) -> list[Problem]:
     """The worst first, and then those that could not be compared."""
-    trained = open_model(choice := CheckpointChoice.of(model), language=source_config.language)
+    language = None if source_config.language == "none" else source_config.language
+    trained = open_model(choice := CheckpointChoice.of(model), language=language)
     keys: dict[str, tuple[int, ...]] = {}
 
     def note(found: Examination) -> None:
@@ -236,7 +237,7 @@ class _Judge:
     def __init__(self, trained: TrainedModel, encode: Encode | None = None) -> None:
         spoken = trained.spoken if trained.tokenizer.is_published else None
         self._speller = Speller(trained.tokenizer, trained.language or spoken)
-        self._listener = Listener(trained.model, ruled_out(self._speller, spoken), encode)
+        self._listener = Listener(trained.model, ruled_out(self._speller, trained.model.config, spoken), encode)
 
     def fits(self, batch: Batch, names: set[str]) -> Iterator[Fit | Problem]:
         """Of those utterances of the batch that have one of the `names`."""

@@ -16,8 +16,10 @@ from icefall_stable.decoding.scorers.hotwords import Phrase, hotword_automaton, 
 from icefall_stable.decoding.scorers.spelling import Speller
 from icefall_stable.decoding.search.config import HOTWORDS_SCORE, LM_SCALE, WEIGHTS, SearchConfig
 from icefall_stable.errors import UserError
+from icefall_stable.model.transducer import TransducerConfig
 from icefall_stable.options import flag_name
 from icefall_stable.text.alphabets import foreign_pieces
+from icefall_stable.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ class Scorers:
         self.speller = speller = Speller(trained.tokenizer, trained.language or trained.spoken or language)
         phrases = [] if config.hotwords is None else read_phrases(config.hotwords, speller)
         self.hotwords = functools.cache(functools.partial(hotword_automaton, phrases, speller))  # of a default weight
-        self.ruled_out = ruled_out(speller, trained.spoken, phrases)
+        self.ruled_out = ruled_out(speller, trained.model.config, trained.spoken, phrases)
         ngrams = {} if ngrams is None else ngrams
         if config.lodr and "lodr" not in ngrams:
             bigram = read_arpa(config.lodr, speller.tokenizer)
@@ -59,17 +61,27 @@ class Scorers:
         return Fusion(scorers, config.token_bonus or 0.0, self.ruled_out)
 
 
-def ruled_out(speller: Speller, language: str | None, phrases: Sequence[Phrase] = ()) -> tuple[int, ...]:
-    """A published model's tokens with letters that the language lacks. Those in the hotwords are wanted."""
+def ruled_out(
+    speller: Speller, model: TransducerConfig, language: str | None, phrases: Sequence[Phrase] = ()
+) -> tuple[int, ...]:
+    """A published model's tokens with letters that the language lacks, but for its training texts' and hotwords'."""
     if not language or not speller.tokenizer.is_published:
         return ()
-    foreign = set(foreign_pieces(speller.pieces, language))
+    is_own = language == model.spoken
+    foreign = set(foreign_pieces(speller.pieces, language, model.own_letters * is_own))
     if not any(piece[-1].isalpha() for token, piece in enumerate(speller.pieces) if token not in foreign):
+        if is_own:  # the start of a run that teaches it a new script
+            return ()
         raise UserError(f"This model has none of the letters of --language {language}. Give a model of that language.")
     foreign -= {token for phrase in phrases for tokens in speller.spellings(phrase.text) for token in tokens}
     if foreign:
         logger.info("--language %s rules out %d of the model's %d tokens.", language, len(foreign), len(speller.pieces))
     return tuple(sorted(foreign))
+
+
+def own_language_fusion(model: TransducerConfig, tokenizer: Tokenizer) -> Fusion:
+    """What `load_fusion` gives with no flags, for a model that is in training."""
+    return Fusion(ruled_out=ruled_out(Speller(tokenizer, None), model, model.spoken) if model.spoken else ())
 
 
 def load_fusion(

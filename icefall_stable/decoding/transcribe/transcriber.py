@@ -90,7 +90,7 @@ class Transcriber:
                 self._by_language.popitem()
             self._by_language[language] = self._recognizer_of(told), told.spoken
         self._recognizer, spoken = self._by_language.get(language, self._usual)
-        opened.model.encoder.set_language(spoken)
+        opened.model.set_language(spoken)
 
     def check_lattice(self, wanted: str) -> None:
         """Raises `UserError` if the model gives only plain text, and so not what is `wanted`."""

@@ -58,6 +58,8 @@ class PretrainedConfig(TransducerConfig):
     context_size: int = 2
     dropout: float = 0.15
     pretrained_lr_factor: float = 0.03
+    spoken: str = ""
+    own_letters: str = ""
 
     @classmethod
     def as_published(cls, source: Source) -> "PretrainedConfig":
@@ -140,6 +142,9 @@ class PretrainedConfig(TransducerConfig):
         check_layer_count(trained_layers or 0, self.backbone_layers)
         stages = self.backbone_layers + 1 if trained_layers is None else trained_layers
         return replace(self, tuned_stages=max(self.tuned_stages, stages), frozen_top=self.frozen_top and stages > 0)
+
+    def for_language(self, spoken: str, own_letters: str) -> "PretrainedConfig":
+        return replace(self, spoken=spoken, own_letters=own_letters) if self.whole else self
 
     def build_encoder(self) -> PretrainedEncoder:
         backbone = self._build_backbone()

@@ -79,7 +79,9 @@ class PretrainedEncoder(Encoder):
         return x.masked_fill(padding_mask(output_lengths, x.size(1))[..., None], 0.0), output_lengths
 
     def set_language(self, language: str | None) -> None:
-        self.backbone.set_language(language)
+        """A new head has learnt from what the backbone gives when it is told nothing."""
+        if self.head is None:
+            self.backbone.set_language(language)
 
     def repeated_layers(self) -> list[nn.Module]:
         return list(self.backbone.layers)

@@ -281,7 +281,8 @@ def _open_cache(config: PretrainedConfig, encoder: PretrainedEncoder, run: Run) 
     if place == "auto":
         homes = [run.flags["data_dir"], run.flags["exp_dir"]]
         place = Path(next((home for home in homes if os.access(home, os.W_OK)), homes[-1]), CACHE_FOLDER)
-    cache = OutputCache(Path(place), config.pretrained_revision + config.model_settings)
+    prompt = config.spoken if "prompt_dictionary" in config.settings else ""
+    cache = OutputCache(Path(place), config.pretrained_revision + config.model_settings + prompt)
     frames = run.epoch_seconds * encoder.front_end.frames_per_second / encoder.backbone.stride
     needed = 2 * frames * config.backbone_dim * len(stages)
     try:

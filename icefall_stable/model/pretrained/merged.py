@@ -10,7 +10,7 @@ from torch import Tensor
 
 from icefall_stable.common.files import write_json, write_text
 from icefall_stable.model.pretrained.config import PretrainedConfig
-from icefall_stable.model.pretrained.fastconformer import FastConformer
+from icefall_stable.model.pretrained.fastconformer import FastConformer, LanguagePrompt
 from icefall_stable.model.pretrained.published_tokens import published_order
 from icefall_stable.model.pretrained.source import Source, import_transformers, plain_settings
 from icefall_stable.model.pretrained.whole import published_top
@@ -29,6 +29,8 @@ def write_merged(model: Transducer, config: PretrainedConfig, tokenizer: Tokeniz
     source = config.source()
     files = {name: found for name in (*_SETTINGS, *_VOCABULARY) if (found := source.read_json(f"{name}.json", True))}
     _extend(files, config, [tokenizer.piece(token) for token in range(config.published_tokens, config.vocab_size)])
+    if isinstance(prompt := getattr(model.encoder.backbone, "norm", None), LanguagePrompt):
+        files["config"]["default_prompt_id"] = prompt.prompt  # the one of training
     for name, contents in files.items():
         # A configuration can name code to run, and a copy of ours must not.
         kept = {key: value for key, value in contents.items() if name in _VOCABULARY or key != "auto_map"}

@@ -99,8 +99,8 @@ class NemoStream(Nemo):
         metadata = {**metadata, "window_size": encoder.chunk_frames, "chunk_shift": encoder.chunk_shift}
         for name, cache in zip(_CACHES[:2], _packed(state, steps), strict=False):
             metadata |= {f"{name}_dim{axis}": cache.size(axis) for axis in (1, 2, 3)}
-        if prompt:
-            metadata |= {"prompt_dictionary": json.dumps(prompt.languages), "auto_prompt_id": prompt.any_language}
+        if prompt:  # a stream that names no language gets the prompt of training
+            metadata |= {"prompt_dictionary": json.dumps(prompt.languages), "auto_prompt_id": prompt.prompt}
         suffix = "-chunk-{chunk_size}-left-{left_context_frames}".format_map(encoder.chunk_flags())
         shapes, hint = [part.shape[1:] for part in _convolved(state, steps)], "OnlineRecognizer.from_transducer"
         return cls(metadata, suffix=suffix, sherpa_hint=hint, shapes=shapes, stem_steps=steps, prompt=prompt)

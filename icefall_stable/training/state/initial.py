@@ -18,6 +18,7 @@ from icefall_stable.model.families import family_named
 from icefall_stable.model.size_limits import build_within_limits
 from icefall_stable.model.topology import topology_named
 from icefall_stable.model.transducer import Transducer
+from icefall_stable.text.alphabets import foreign_letters
 from icefall_stable.text.labels import Labels
 from icefall_stable.text.normalization import split_words, uncased
 from icefall_stable.text.tokenizer import Tokenizer
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _TEXTS_PER_CORPUS = 200_000
 _TEXTS_TRIED = 2000
+_TEXTS_FOR_LETTERS = 20_000
 _MOST_UNKNOWN_WORDS = 0.01  # beyond the share that the data's own tokenizer cannot spell
 _MOST_UNKNOWN_IN_ANY_CASE = 0.5  # what passes for the data's own may have been made for other texts
 
@@ -113,18 +115,39 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer, start: Start, world_s
     return model
 
 
+def shared_language(data: PreparedData) -> str:
+    """Of all corpora, or "none"."""
+    languages = {uncased(corpus.language) for corpus in data.corpora.values()}
+    return languages.pop() if len(languages) == 1 else "none"
+
+
+def tell_language(model: Transducer, data: PreparedData, start: Start) -> None:
+    """A published model is trained, scored and later decoded in the data's language, unless the run began without."""
+    if model.config.published_tokens and (model.config.spoken or not start.resumes):
+        model.keep_language(*_language_and_letters(data))
+
+
+def _language_and_letters(data: PreparedData) -> tuple[str, str]:
+    if (language := shared_language(data)) == "none":
+        return "", ""
+    texts = (text for one in data.corpora.values() for text in one.train_cuts.sample_texts(_TEXTS_FOR_LETTERS))
+    return language, foreign_letters("".join(texts), language)
+
+
 def starting_model(
-    config: TrainConfig, model: Transducer, tokenizer: Tokenizer, start: Start, language: str
+    config: TrainConfig, model: Transducer, tokenizer: Tokenizer, start: Start, data: PreparedData
 ) -> StartingModel | None:
     """What a new run must beat: the published model as it comes, or that of --init-from with its own tokens."""
     if start.path is None and (origin := model.config.origin):
         is_whole = model.config.published_tokens > 0
-        return StartingModel(origin[0], is_whole, published=PublishedStart(*origin, is_whole, language))
+        told = (model.config.spoken, model.config.own_letters) if is_whole else _language_and_letters(data)
+        return StartingModel(origin[0], is_whole, published=PublishedStart(*origin, is_whole, data.language, *told))
     own = _checkpoints_tokenizer(start) or (None if start.has_new_tokens else tokenizer.to_bytes())
     if start.path is None or own is None:
         return None
     given = start.checkpoint
     stored = config.model.stored_model(given.model_config, start.path)  # the flags may say where its files are now
+    stored = stored.for_language(model.config.spoken, model.config.own_letters)
     checkpoint = Checkpoint.of_model(given.build_model(config=stored), own, given.language)
     checkpoint.training_data = given.training_data
     return StartingModel(str(start.path), not start.has_new_tokens, checkpoint)

@@ -86,7 +86,7 @@ def test_a_run_starts_at_exactly_the_published_model_and_stores_only_its_adapter
         max_steps=2,
         initial_lr=0.01,
     )
-    assert at_start[0].equal(logits(load_model(folder)))
+    assert at_start[0].equal(logits(open_model(folder, language="en").model))
     contents, trained = read_checkpoint(exp / "checkpoint-2.pt"), load_model(exp / "checkpoint-2.pt")
     assert all(name.startswith("encoder.adapters.") for part in ("model", "model_avg") for name in contents[part])
     assert all(weight.any() for weight in contents["model"].values())
