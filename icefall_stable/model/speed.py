@@ -35,9 +35,18 @@ def tune_process() -> ExitStack:
 
 
 def release_freed_memory() -> None:
-    """Hand back what `tune_process` has kept so far, such as the checkpoint that a run was restored from."""
+    """Hand back what the allocator has kept so far, such as the checkpoint that a run was restored from."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_few_plans() -> None:
+    """oneDNN, and torch around it, would keep their code for 1,024 shapes: hundreds of MB over a long recording.
+
+    A batch's layers share far fewer. Both read their limit when they first run.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
 
 
 def tune_gpu() -> ExitStack:

@@ -39,6 +39,7 @@ from icefall_stable.errors import UserError
 from icefall_stable.features.frames import MIN_FEATURE_FRAMES
 from icefall_stable.features.speech import FRAMES_PER_SECOND, Segment, SegmentConfig
 from icefall_stable.model.published import WhisperText, needs_lattice
+from icefall_stable.model.speed import keep_few_plans, release_freed_memory
 from icefall_stable.text.normalization import uncased
 
 logger = logging.getLogger(__name__)
@@ -185,7 +186,10 @@ class Transcriber:
                 except AudioError as error:
                     parts[source].append(Failure(source.path, str(error)))
 
-        for pool in recordings.in_pools(speech()):
+        keep_few_plans()
+        for number, pool in enumerate(recordings.in_pools(speech())):
+            if number:  # batches of ever new sizes leave gaps, which would add up over a long recording
+                release_freed_memory()
             for (source, _), part in zip(pool, self.parts(pool), strict=True):
                 parts[source].append(part)
             yield from (whole(source, parts.pop(source)) for source in list(parts)[:-1])  # the last may go on
