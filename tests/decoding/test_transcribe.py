@@ -87,6 +87,17 @@ def test_nothing_is_heard_in_silence_noise_or_a_click(transcriber, seconds, leve
     assert seconds < 1 or result.silence == seconds
 
 
+def test_a_long_recording_keeps_few_plans_and_gives_memory_back_between_pools(transcriber, monkeypatch):
+    released, limits = [], ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if name not in limits})
+    monkeypatch.setattr(f"{Transcriber.__module__}.release_freed_memory", lambda: released.append(1))
+    monkeypatch.setattr(recordings, "POOL_SECONDS", 5)
+    transcriber.transcribe(tone_audio(TEXT))
+    assert not released and [os.environ[name] for name in limits] == ["64", "64"]
+    transcriber.transcribe(np.concatenate([tone_audio(TEXT), np.zeros(16000, np.float32)] * 12))
+    assert released
+
+
 def test_a_long_recording_keeps_its_words_and_their_times(transcriber, tmp_path, monkeypatch):
     monkeypatch.setattr(recordings, "POOL_SECONDS", 20)
     generator, clips, words, starts = np.random.default_rng(0), [], [], []
