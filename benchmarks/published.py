@@ -37,7 +37,7 @@ from icefall_stable.model.products import Product
 
 System = Callable[[Sequence[Path]], list[str]]
 
-FLOOR_ROWS, FLOOR_LAYERS, FLOOR_REPEATS = 500, 2, 5
+FLOOR_ROWS, FLOOR_LAYERS, FLOOR_REPEATS = {"cpu": 500, "cuda": 8000}, 2, 5
 
 
 def ours(model: Any) -> System:
@@ -45,10 +45,10 @@ def ours(model: Any) -> System:
     return lambda files: [transcript.text for transcript in transcriber.transcribe(list(files))]
 
 
-def of_transformers(name: str, batch_sizes: Sequence[int]) -> dict[str, System]:
+def of_transformers(name: str, batch_sizes: Sequence[int], device: str) -> dict[str, System]:
     transformers = import_transformers()
     architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
-    model = architecture.from_pretrained(name, use_kernels=False)
+    model = architecture.from_pretrained(name, use_kernels=False).to(device)
     processor = transformers.AutoProcessor.from_pretrained(name)
 
     @torch.inference_mode()
@@ -59,7 +59,7 @@ def of_transformers(name: str, batch_sizes: Sequence[int]) -> dict[str, System]:
             inputs = processor(audio=[clips[index] for index in batch], sampling_rate=SAMPLE_RATE, return_tensors="pt")
             with quietly(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # it repeats its advice for every batch
-                tokens = model.generate(**inputs).sequences
+                tokens = model.generate(**inputs.to(device)).sequences
             found.update(zip(batch, processor.batch_decode(tokens, skip_special_tokens=True), strict=True))
         return [" ".join(found[index].split()) for index in range(len(clips))]
 
@@ -119,34 +119,36 @@ def weights_of(module: torch.nn.Module) -> list[torch.Tensor]:
 
 
 @torch.no_grad()
-def best_rate(encoder: Any) -> float:
+def best_rate(encoder: Any, device: str) -> float:
     """Operations a second. oneDNN's weights are packed beforehand, which would take a second copy of the model."""
-    weights = weights_of(encoder.backbone.layers[:FLOOR_LAYERS])
-    inputs = [torch.randn(FLOOR_ROWS, weight.size(1)) for weight in weights]
+    weights, rows = weights_of(encoder.backbone.layers[:FLOOR_LAYERS]), FLOOR_ROWS[device]
+    inputs = [torch.randn(rows, weight.size(1), device=device) for weight in weights]
     libraries: list[tuple[Callable[..., Any], list[torch.Tensor]]] = [(F.linear, weights)]
-    if torch.backends.mkldnn.is_available():
-        packed = [torch.ops.mkldnn._reorder_linear_weight(weight, FLOOR_ROWS) for weight in weights]
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        packed = [torch.ops.mkldnn._reorder_linear_weight(weight, rows) for weight in weights]
         libraries.append((lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""), packed))
 
     def seconds(product: Callable[..., Any], own: list[torch.Tensor]) -> float:
         started = time.perf_counter()
         for x, weight in zip(inputs, own, strict=True):
             product(x, weight)
+        torch.get_device_module(device).synchronize()
         return time.perf_counter() - started
 
     fastest = min(statistics.median(seconds(*library) for _ in range(FLOOR_REPEATS)) for library in libraries)
-    return 2 * FLOOR_ROWS * sum(weight.numel() for weight in weights) / fastest
+    return 2 * rows * sum(weight.numel() for weight in weights) / fastest
 
 
 def compare(args: argparse.Namespace, files: list[Path]) -> None:
-    trained, lengths = open_model(args.model, device="cpu"), [len(read_audio(path)) for path in files]
+    torch.backends.cuda.matmul.allow_tf32 = True  # for the floor and the peer, as `transcribe` uses it
+    trained, lengths = open_model(args.model, device=args.device), [len(read_audio(path)) for path in files]
     systems = {"transcribe": ours(trained)} | (
-        of_transformers(args.model, args.batch_sizes) if args.batch_sizes else {}
+        of_transformers(args.model, args.batch_sizes, args.device) if args.batch_sizes else {}
     )
     seconds, texts, rates = {}, {}, []
     for name, system in systems.items():
         system(files[:1])
-        rates.append(best_rate(trained.model.encoder))
+        rates.append(best_rate(trained.model.encoder, args.device))
         started = time.perf_counter()
         texts[name] = system(files)
         seconds[name] = time.perf_counter() - started
@@ -186,6 +188,7 @@ def main() -> int:
     parser = Parser(description=__doc__)
     parser.add_argument("audio", nargs="+", type=Path, help="short recordings, or folders of them")
     parser.add_argument("--model", default="nvidia/parakeet-tdt-0.6b-v3", help="a hub id or a folder")
+    parser.add_argument("--device", choices=FLOOR_ROWS, default="cpu", help="for the comparison with transformers")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth file")
     parser.add_argument("--batch-sizes", type=int, nargs="*", default=[1, 4, 8, 16, 32], help="of the peer")
     parser.add_argument("--export", type=Path, metavar="FOLDER", help="time this export beside sherpa-onnx instead")

@@ -34,7 +34,6 @@ logger = logging.getLogger(__name__)
 # Ctrl-C, a closed terminal, and what schedulers send at a job's limit or to warn of it.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
-_RESULTS_AHEAD_PER_WORKER = 4
 _SECONDS_PER_WAIT = 0.25
 _CALLS_SHOWN = 8
 _SHARED_BYTES = 2**28  # an hour of samples; only what is used takes memory
@@ -51,9 +50,13 @@ def loaders_for(ranks: int) -> int:
 
 
 def parallel_map(
-    function: Callable[[Task], Result], tasks: Iterable[Task], num_workers: int, timeout: float = math.inf
+    function: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    num_workers: int,
+    timeout: float = math.inf,
+    ahead: int = 4,
 ) -> Generator[Result, None, None]:
-    """`map(function, tasks)`, reading only a little ahead.
+    """`map(function, tasks)`, with at most `ahead` tasks under way for each worker.
 
     If a worker dies, or keeps the caller waiting for `timeout` seconds, it is replaced and this process does its tasks.
     """
@@ -68,7 +71,7 @@ def parallel_map(
                 workers[slot] = _Worker(function, timeout)
                 started.callback(workers[slot].close)
             pending.append(workers[slot].submit(task))
-            if len(pending) >= _RESULTS_AHEAD_PER_WORKER * num_workers:
+            if len(pending) >= ahead * num_workers:
                 yield pending.popleft()()
         while pending:
             yield pending.popleft()()

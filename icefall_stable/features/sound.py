@@ -50,6 +50,20 @@ class Sound:
         return self.fbank if front_end.is_stored else front_end(self.samples).numpy()
 
 
+class ModelInput(Sound):
+    """What is left of a sound once it has been cut: its length, and what one front end makes of it."""
+
+    def __init__(self, sound: Sound, front_end: FrontEnd) -> None:
+        super().__init__()
+        self._length, self._features = len(sound), sound.features(front_end).copy()  # a view would keep its recording
+
+    def __len__(self) -> int:
+        return self._length
+
+    def features(self, front_end: FrontEnd) -> np.ndarray:
+        return self._features
+
+
 def stream_sounds(blocks: Iterable[np.ndarray]) -> Iterator[Sound]:
     """The joined blocks of samples piece by piece, with the fbank features that they have as a whole."""
     # A frame's window reaches less than one shift beyond its own, so only a piece's first and last frames are wrong.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from icefall_stable.model.fast_paths import can_run_on_gpu, run_on_gpu
+from icefall_stable.model.fast_paths import aligned, can_run_on_gpu, run_on_gpu
 
 Margins = tuple[int, ...]
 
@@ -95,7 +95,7 @@ class _Depthwise(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), grad, needs = ctx.saved_tensors, grad.contiguous(), ctx.needs_input_grad
+        (x, weight), grad, needs = ctx.saved_tensors, aligned(grad), ctx.needs_input_grad
         of_x = depthwise_input_gradient(grad, weight, ctx.shape, *ctx.geometry) if needs[0] else None
         of_weight, of_bias = (None, None) if x is None else depthwise_weight_gradients(grad, x, weight, *ctx.geometry)
         return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None, None, None

@@ -14,6 +14,7 @@ from icefall_stable.native import gpu
 from icefall_stable.native.library import load_library
 
 GPU_PACK = 8  # the values that a thread of our CUDA kernels reads at once
+GPU_ALIGNMENT = 16  # bytes
 
 _GPU_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _KERNEL_TYPES = (torch.float32, torch.int64, torch.bool)
@@ -67,6 +68,12 @@ def suits_gpu_kernels(x: Tensor, *widths: int) -> bool:
 def run_on_gpu(name: str, like: Tensor, *fields: gpu.Field) -> None:
     """Queue a kernel of csrc/cuda for the dtype and device of `like`. See `native.gpu.launch`."""
     gpu.launch("model", name, like, *fields)
+
+
+def aligned(grad: Tensor) -> Tensor:
+    """Contiguous, and at an address where the CUDA kernels can load, as a gradient of `torch.cat` may not be."""
+    grad = grad.contiguous()
+    return grad.clone() if grad.data_ptr() % GPU_ALIGNMENT else grad
 
 
 def column_sums(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from icefall_stable.model.fast_paths import can_run_on_gpu, run_on_gpu
+from icefall_stable.model.fast_paths import aligned, can_run_on_gpu, run_on_gpu
 
 _CHANNELS = 8
 
@@ -30,7 +30,7 @@ class FirstConvolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        (features,), grad = ctx.saved_tensors, grad.contiguous()
+        (features,), grad = ctx.saved_tensors, aligned(grad)
         sums, rows = features.new_empty(3, 3, _CHANNELS), grad.numel() // _CHANNELS
         run_on_gpu("first_convolution_grad", grad, rows, sums.numel(), features, *grad.shape[1:3], grad, sums)
         return None, sums.permute(2, 0, 1).unsqueeze(1).contiguous(), None

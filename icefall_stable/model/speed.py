@@ -21,8 +21,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def tune_process() -> ExitStack:
     """Keep freed memory for the next step instead of faulting it in again, and flush denormal numbers to zero.
 
-    Both start at once, as does `tune_gpu`. The end of a `with` block undoes all but the first.
+    Both start at once, as does `tune_gpu`. The end of a `with` block undoes all but what concerns memory.
     """
+    keep_few_plans()
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
@@ -41,9 +42,9 @@ def release_freed_memory() -> None:
 
 
 def keep_few_plans() -> None:
-    """oneDNN, and torch around it, would keep their code for 1,024 shapes: hundreds of MB over a long recording.
+    """oneDNN, and torch around it, would keep their code for 1,024 shapes, strewn between the gaps that tensors leave.
 
-    A batch's layers share far fewer. Both read their limit when they first run.
+    That takes gigabytes over a run, and a batch's layers share far fewer. Both read their limit when they first run.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")

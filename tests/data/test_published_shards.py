@@ -128,6 +128,13 @@ def test_a_git_lfs_pointer_and_a_saved_dataset_are_named(tmp_path):
     assert ["git lfs pull" in one.detail for one in listed(tmp_path)] == [True, True]
 
 
+def test_shards_may_be_numbered_by_their_first_row(rows, tmp_path):
+    for first in (0, 100, 200, 400):
+        pack(tmp_path / f"train-{first:04}.tar", {f"{first}.wav": rows[0][1].read_bytes(), f"{first}.txt": b"ONE"})
+    (problem,) = (one for one in listed(tmp_path) if isinstance(one, Problem))
+    assert problem.id == "after-train-0200.tar" and problem.detail.startswith("1 shard(s)")
+
+
 def test_a_lost_part_of_nemos_manifest_is_named(rows, tmp_path):
     lines = (manifest := shards.write_nemo(tmp_path, rows, 2) / "tarred_audio_manifest.json").read_text().splitlines()
     manifest.unlink()

@@ -12,7 +12,7 @@ from icefall_stable import Transcriber
 from icefall_stable.cli.main import main
 from icefall_stable.data.sources.source import SourceConfig, read_sources
 from icefall_stable.decoding.search.config import Hypothesis
-from icefall_stable.decoding.transcribe import recordings
+from icefall_stable.decoding.transcribe import ahead, recordings
 from icefall_stable.decoding.transcribe.transcript import Passage, Transcript
 from icefall_stable.decoding.transcribe.words import Word, timed_words
 from icefall_stable.errors import UserError
@@ -112,6 +112,26 @@ def test_a_long_recording_keeps_its_words_and_their_times(transcriber, tmp_path,
     assert (before.text, result.text.split(), after.text) == (TEXT, words, TEXT)
     assert [word.start for word in result.words] == pytest.approx(starts, abs=0.12)
     assert 19 < result.silence < 21
+
+
+def test_files_that_other_processes_read_ahead_give_the_same_results(transcriber, tmp_path, monkeypatch):
+    for number in range(5):
+        write_audio(tmp_path / f"{number}.wav", some_text(np.random.default_rng(number), 3))
+    speech = np.concatenate([tone_audio(TEXT), np.zeros(32000, np.float32)] * 6)
+    soundfile.write(tmp_path / "2-long.flac", np.tile(speech, 2), 16000)
+    soundfile.write(tmp_path / "2-stereo.flac", np.stack([speech, 0 * speech], axis=1), 16000)
+    soundfile.write(tmp_path / "3-nan.wav", np.full(8000, np.nan), 16000, "FLOAT")
+    (tmp_path / "3-cut.wav").write_bytes((tmp_path / "0.wav").read_bytes()[:30000])
+    (tmp_path / "3-text.wav").write_text("not audio")
+    paths, read_here, speech_of = [tmp_path, tmp_path / "missing.wav"], [], recordings.Source.speech
+    wanted = list(transcriber.transcribe_files(paths, "each"))
+    monkeypatch.setattr(Transcriber, "_is_on_gpu", True)
+    monkeypatch.setattr(ahead, "_TASK_FILES", 2)
+    monkeypatch.setattr(ahead, "_LONGEST_SECONDS", 30)
+    monkeypatch.setattr(recordings.Source, "speech", lambda one, *a: read_here.append(one.path) or speech_of(one, *a))
+    assert list(transcriber.transcribe_files(paths, "each")) == wanted and len(wanted) == 12
+    assert list(map(os.path.basename, read_here)) == ["2-long.flac", "3-nan.wav", "3-text.wav", "missing.wav"]
+    assert [one.text for one in transcriber.transcribe([tone_audio(TEXT)] * 3)] == [TEXT] * 3
 
 
 def test_bad_files_are_reported_and_the_rest_transcribed(run, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -134,9 +135,10 @@ def _missing_shards(shards: Iterable[Path]) -> Iterator[Problem]:
             series[shard.parent / match["series"], int(match["count"] or 0)][int(match["number"])] = shard
     for (_, count), found in series.items():
         numbers = sorted(found)
+        stride = math.gcd(*numbers) if len(numbers) > 3 and not count else 1  # as when named after their first row
         for number, following in zip(numbers, [*numbers[1:], count], strict=True):
-            if following > number + 1:
-                detail = f"{following - number - 1} shard(s) after {found[number]} are missing, and their utterances"
+            if (missing := (following - number) // stride - 1) > 0:
+                detail = f"{missing} shard(s) after {found[number]} are missing, and their utterances"
                 yield Problem(f"after-{found[number].name}", "missing-shard", detail)
         if count and numbers[0] > 0 and len(numbers) < count:
             detail = f"the shards before {found[numbers[0]]} are missing, and their utterances"

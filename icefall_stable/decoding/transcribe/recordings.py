@@ -28,7 +28,7 @@ from icefall_stable.features.speech import FRAMES_PER_SECOND, Segment, SegmentCo
 logger = logging.getLogger(__name__)
 
 MOST_CHANNELS = 16  # of an array, where it is in doubt whether an axis holds channels
-POOL_SECONDS = 300
+POOL_SECONDS, GPU_POOL_SECONDS = 300, 1200
 
 _BLOCK_SAMPLES = 30 * SAMPLE_RATE
 _FILE_HEADER = re.compile(
@@ -50,6 +50,7 @@ class Source:
     path: str | None
     channel: int | None
     samples: Iterable[np.ndarray]
+    track: int | None = None
     duration: float = 0.0  # the seconds that `speech` has gone through,
     silence: float = 0.0  # and those among them that it left out
     damage: str = ""  # once all is read, a message if some of the file's sound is missing
@@ -79,12 +80,13 @@ class Source:
         return sound
 
 
-def in_pools(speech: Iterable[tuple[Source, Segment]]) -> Iterator[list[tuple[Source, Segment]]]:
+def in_pools(speech: Iterable[tuple[Source, Segment]], on_gpu: bool = False) -> Iterator[list[tuple[Source, Segment]]]:
     """Segments wait until there is enough audio to batch those of like length together."""
     pool, frames, noted = [], 0, dict[Source, float]()
+    seconds = GPU_POOL_SECONDS if on_gpu else POOL_SECONDS
     for source, segment in speech:
         pool.append((source, segment))
-        if (frames := frames + len(segment.sound)) > POOL_SECONDS * FRAMES_PER_SECOND:
+        if (frames := frames + len(segment.sound)) > seconds * FRAMES_PER_SECOND:
             yield pool
             note_audio(sum(one.duration - noted.get(one, 0.0) for one in {*noted, *(one for one, _ in pool)}))
             pool, frames, noted = [], 0, {source: source.duration}
@@ -118,8 +120,8 @@ def channel_number(channel: Channel) -> int | None:
 def open_clip(clip: Clip, channel: int | None, sample_rate: int = SAMPLE_RATE, track: int | None = None) -> Source:
     """A file, or an array (n,), (n, channels) or (channels, n) of floats in [-1, 1] or of int16 at `sample_rate`."""
     if isinstance(clip, str | os.PathLike):
-        source = Source(os.fspath(clip), channel, ())
-        source.samples = _file_samples(source, Path(clip), track)
+        source = Source(os.fspath(clip), channel, (), track)
+        source.samples = _file_samples(source, Path(clip))
         return source
     check_sample_rate(sample_rate)
     mono = mono_samples(clip, channel)
@@ -147,7 +149,7 @@ def _sources_in(path: PathLike, channels: list[int | None] | None, track: int | 
             numbers = channels or range(audio.count_channels(file, track))
             yield from (open_clip(file, number, track=track) for number in numbers)
         except AudioError as error:
-            yield Source(str(file), None, _failing(error))
+            yield Source(str(file), None, _failing(error), track)
 
 
 def _failing(error: Exception) -> Iterator[np.ndarray]:
@@ -186,10 +188,10 @@ def find_recordings(path: Path, also_expected: Collection[str] = ()) -> list[Pat
     return sorted(found)
 
 
-def _file_samples(source: Source, path: Path, track: int | None) -> Iterator[np.ndarray]:
+def _file_samples(source: Source, path: Path) -> Iterator[np.ndarray]:
     """Blocks of mono samples at 16 kHz, of one channel or the mix of all."""
     seconds = 0.0
-    with audio.open_audio(path, track) as file:
+    with audio.open_audio(path, source.track) as file:
         if file.note and not source.channel:
             logger.info("%s: %s.", printable(str(path)), file.note)
         for block in file.stream(channel=source.channel):

@@ -17,11 +17,13 @@ from torch import Tensor
 from icefall_stable.checkpoint.averaging import CheckpointChoice, ModelName
 from icefall_stable.checkpoint.trained import TrainedModel, open_any, open_model
 from icefall_stable.common.constants import SAMPLE_RATE
+from icefall_stable.common.workers import loaders_for
 from icefall_stable.data.audio import AudioError
 from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer, batch_seconds
 from icefall_stable.decoding.search.config import Candidate, SearchConfig
 from icefall_stable.decoding.search.weights import Ngrams, load_fusion
 from icefall_stable.decoding.transcribe import recordings
+from icefall_stable.decoding.transcribe.ahead import MOST_READERS, read_ahead
 from icefall_stable.decoding.transcribe.outputs import one_line
 from icefall_stable.decoding.transcribe.recordings import Channel, Clip, PathLike, Source
 from icefall_stable.decoding.transcribe.streams import MakeWatcher, Stream, accept_together, follow, open_stream
@@ -179,21 +181,31 @@ class Transcriber:
         parts: dict[Source, list[Transcript | Failure]] = {}  # of those that have no result yet
 
         def speech() -> Iterator[tuple[Source, Segment]]:
-            for source in sources:
+            for source, segments in self._with_speech(sources):
                 parts[source] = []
                 try:
-                    yield from source.speech(self._segment_config, self._is_published)
+                    yield from segments
                 except AudioError as error:
                     parts[source].append(Failure(source.path, str(error)))
 
         keep_few_plans()
-        for number, pool in enumerate(recordings.in_pools(speech())):
+        for number, pool in enumerate(recordings.in_pools(speech(), self._is_on_gpu)):
             if number:  # batches of ever new sizes leave gaps, which would add up over a long recording
                 release_freed_memory()
             for (source, _), part in zip(pool, self.parts(pool), strict=True):
                 parts[source].append(part)
             yield from (whole(source, parts.pop(source)) for source in list(parts)[:-1])  # the last may go on
         yield from starmap(whole, parts.items())
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return not self._whisper and self._recognizer.device.type == "cuda"
+
+    def _with_speech(self, sources: Iterable[Source]) -> Iterator[tuple[Source, Iterable[tuple[Source, Segment]]]]:
+        config, rejoin = self._segment_config, self._is_published
+        if not self._is_on_gpu:
+            return ((source, source.speech(config, rejoin)) for source in sources)
+        return read_ahead(sources, config, rejoin, self._recognizer.front_end, min(loaders_for(1), MOST_READERS))
 
     def segments(self, source: Source) -> Iterator[Segment]:
         """`parts` takes those that are not silent. The source is read as they are asked for."""

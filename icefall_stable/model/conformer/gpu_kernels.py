@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from icefall_stable.model.conformer.functions import Mask
-from icefall_stable.model.fast_paths import run_on_gpu
+from icefall_stable.model.fast_paths import aligned, run_on_gpu
 
 
 class RealRows(NamedTuple):
@@ -126,7 +126,7 @@ class BiasedSwish(torch.autograd.Function):
             balancer_factors(ctx.limits, x, bias, ctx.real),
             (torch.empty_like(x), torch.empty_like(bias)),
         )
-        run_on_gpu("conformer_swish_grad", x, *_matrix(x), x, bias, 0.0, 0, factors, grad.contiguous(), None, *results)
+        run_on_gpu("conformer_swish_grad", x, *_matrix(x), x, bias, 0.0, 0, factors, aligned(grad), None, *results)
         return *results, None, None
 
 

@@ -15,7 +15,7 @@ from icefall_stable.model import depthwise
 from icefall_stable.model.conformer import gpu_kernels as kernels
 from icefall_stable.model.conformer.functions import NO_DROPOUT
 from icefall_stable.model.conformer.gpu_kernels import RealRows
-from icefall_stable.model.fast_paths import run_on_gpu
+from icefall_stable.model.fast_paths import aligned, run_on_gpu
 
 # In the order of scales.cu. The matrices are rounded for the products, and the other weights stay float32.
 _MATRICES = ("expand1", "contract1", "qkv", "positions", "attended", "gate", "convolved", "expand2", "contract2")
@@ -72,7 +72,7 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, log_eps, *parameters), output_grad = ctx.saved_tensors, output_grad.contiguous()
+        (x, log_eps, *parameters), output_grad = ctx.saved_tensors, aligned(output_grad)
         if not ctx.passes:
             raise RuntimeError("a second backward pass through a Conformer layer on a GPU needs plain_layers()")
         factors = kernels.balancer_factors(ctx.limits, x, None, ctx.context.real)

@@ -28,6 +28,7 @@ class LayerCost(NamedTuple):
         """With the current autocast, for `features` (N, T0, dim) of this kind. No random number is used up."""
         with torch.random.fork_rng([features.device] if features.is_cuda else []):
             (short, low), (long, high) = (_bytes_per_frame(backbone, features, frames) for frames in _TRIED_FRAMES)
+        torch.clear_autocast_cache()  # older torch would reuse the weights that it rounded without a gradient
         per_pair = max(0.0, (high - low) / (long - short))
         return cls(high - per_pair * long, per_pair)
 

@@ -18,7 +18,7 @@ from icefall_stable.model.depthwise import (
     depthwise_weight_gradients,
     suits_depthwise_kernels,
 )
-from icefall_stable.model.fast_paths import can_run_on_gpu, run_on_gpu
+from icefall_stable.model.fast_paths import aligned, can_run_on_gpu, run_on_gpu
 from icefall_stable.model.pretrained.residual_norm import add_and_norm, rounded_rows
 from icefall_stable.model.pretrained.working_weights import working_dtype, working_weights
 
@@ -143,7 +143,7 @@ class _Convolve(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, padding, gated, convolved, *norm), needs = ctx.saved_tensors, ctx.needs_input_grad
-        (rows, width), grad = grad.shape, grad.contiguous()
+        (rows, width), grad = grad.shape, aligned(grad)
         results: list[Tensor | None] = [None] * len(needs)
         if norm:
             sums = weight.new_zeros(2, width) if any(needs[-2:]) else None

@@ -141,6 +141,8 @@ class Attention(nn.Module):
         on which batches came before.
         """
         weight = self.relative_k_proj.weight
+        if weight.requires_grad and can_rewrite(x):
+            self._tables_of = None  # our optimizers change a weight without raising its version
         if weight.requires_grad or not can_rewrite(x):
             return self._projected(reach, x.device)
         if self._tables_of != (identity := (weight.data_ptr(), weight._version)):

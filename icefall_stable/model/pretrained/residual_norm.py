@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from icefall_stable.model.fast_paths import run_on_gpu
+from icefall_stable.model.fast_paths import aligned, run_on_gpu
 
 _EXACT_ROWS = 512
 _ROW_STEP = 128
@@ -45,12 +45,12 @@ class _AddAndNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_total: Tensor | None, of_y: Tensor) -> tuple[Tensor | None, ...]:
-        (total, statistics, gain), needs, of_y = ctx.saved_tensors, ctx.needs_input_grad, of_y.contiguous()
+        (total, statistics, gain), needs, of_y = ctx.saved_tensors, ctx.needs_input_grad, aligned(of_y)
         (weight, shape, dtype), (rows, width) = ctx.branch, total.shape
         of_x, of_branch = torch.empty_like(total), total.new_empty(shape, dtype=dtype) if needs[1] else None
         like, all_rows = (of_y, rows) if of_branch is None else (of_branch, shape[0])
         shared = rows, width, total, statistics, of_y.dtype == torch.float32, of_y
-        of_total = of_total if of_total is None else of_total.contiguous()
+        of_total = of_total if of_total is None else aligned(of_total)
         run_on_gpu("residual_norm_backward", like, all_rows, *shared, weight, gain, of_total, of_x, of_branch)
         of_gain = of_shift = None
         if needs[2] or needs[3]:

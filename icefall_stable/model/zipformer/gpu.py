@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from icefall_stable.model.fast_paths import can_run_on_gpu, column_sums, run_on_gpu
+from icefall_stable.model.fast_paths import GPU_ALIGNMENT, aligned, can_run_on_gpu, column_sums, run_on_gpu
 
 Gradients = tuple[Tensor | None, ...]
 
-_ALIGNMENT = 16  # bytes
 _WHITEN_ROWS = 6  # as in csrc/cuda/regularisers.cu
 
 
@@ -27,7 +26,7 @@ def suits(x: Tensor, *in_float32: Tensor | None) -> bool:
     return (
         can_run_on_gpu(x, x.size(-1))
         and all(one.dtype == torch.float32 for one in others)
-        and not any(one.data_ptr() % _ALIGNMENT for one in (x, *others))
+        and not any(one.data_ptr() % GPU_ALIGNMENT for one in (x, *others))
     )
 
 
@@ -116,7 +115,7 @@ class BiasNorm(Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, bias, log_scale = ctx.saved_tensors
         sums = torch.zeros_like(bias), torch.zeros_like(log_scale)
-        return bias_norm_backward(x, bias, log_scale, grad.contiguous(), *sums), *sums
+        return bias_norm_backward(x, bias, log_scale, aligned(grad), *sums), *sums
 
 
 class Downsample(Function):
@@ -136,7 +135,7 @@ class Downsample(Function):
         x, weights = ctx.saved_tensors
         x_grad, sums = torch.empty_like(x), x.new_zeros(len(weights), x.size(2))
         sizes = rows_of(grad)[0], sums.numel(), x.size(1), len(weights)
-        run_on_gpu("zipformer_downsample_gradient", x, *sizes, x, weights, grad.contiguous(), x_grad, sums)
+        run_on_gpu("zipformer_downsample_gradient", x, *sizes, x, weights, aligned(grad), x_grad, sums)
         return x_grad, sums.sum(1)
 
 
@@ -156,7 +155,7 @@ class UpsampledBypass(Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         before, after, share = inputs = ctx.saved_tensors
         grads = torch.empty_like(before), torch.empty_like(after), torch.zeros_like(share)
-        run_on_gpu("zipformer_bypass_gradient", grad, *ctx.sizes, *inputs, None, grad.contiguous(), None, None, *grads)
+        run_on_gpu("zipformer_bypass_gradient", grad, *ctx.sizes, *inputs, None, aligned(grad), None, None, *grads)
         return *grads, None
 
 
@@ -172,5 +171,5 @@ class AddBias(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        grad = grad.contiguous()
+        grad = aligned(grad)
         return grad, column_sums(grad) if ctx.needs_input_grad[1] else None

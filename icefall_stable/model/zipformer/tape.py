@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch._utils import _unflatten_dense_tensors
 from torch.autograd.function import once_differentiable
 
-from icefall_stable.model.fast_paths import run_on_gpu
+from icefall_stable.model.fast_paths import aligned, run_on_gpu
 from icefall_stable.model.zipformer import gpu
 from icefall_stable.model.zipformer.regularisers import Balancer, Value, Whiten, draw_limits
 from icefall_stable.native.gpu import Field
@@ -252,7 +252,7 @@ class _Recorded(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.steps:
             raise RuntimeError("A Zipformer on a GPU frees its activations in the first backward pass.")
-        tape, used, shape, grad = ctx.tape, ctx.used, grad.shape, grad.contiguous()
+        tape, used, shape, grad = ctx.tape, ctx.used, grad.shape, aligned(grad)
         ctx.tape, summed, gradients = None, used.biases + used.vectors, tape.gradients
         zeros = grad.new_zeros(sum(parameter.numel() for parameter in summed))
         gradients.update(zip(map(id, summed), _unflatten_dense_tensors(zeros, summed), strict=True))
