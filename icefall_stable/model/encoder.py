@@ -51,6 +51,9 @@ class Encoder(nn.Module, ABC):
         """The layers of the stack, from the input upwards."""
         return []
 
+    def layers_to_compile(self) -> list[nn.Module]:
+        return self.repeated_layers()
+
     def train_top_layers(self, count: int | None) -> None:
         """Freeze all that comes before the top `count` layers. 0 freezes the whole encoder, and None nothing."""
         if count is None:

@@ -71,7 +71,7 @@ def tune_gpu() -> ExitStack:
 
 def compile_layers(model: Transducer) -> None:
     """Compile the encoder's layers in place, once for all batch shapes. State-dict keys do not change."""
-    layers = model.encoder.repeated_layers()
+    layers = model.encoder.layers_to_compile()
     first = next(model.parameters())
     if can_run_on_gpu(first) or (first.is_cpu and load_library("model")):
         logger.info("--compile has no effect on layers that run in our own kernels, which are faster.")

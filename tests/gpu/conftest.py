@@ -24,3 +24,14 @@ def simulated():
     from tests.simulated_gpu.runtime import properties
 
     return properties
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """New tensors are full of NaN, so that one which is read before it is written shows."""
+
+    def poisoning(make):
+        return lambda *args, **options: x.fill_(torch.nan) if (x := make(*args, **options)).is_floating_point() else x
+
+    for owner, name in ((torch, "empty_like"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided")):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))

@@ -46,17 +46,6 @@ def tapes(monkeypatch):
     return seen
 
 
-@pytest.fixture
-def poisoned(monkeypatch):
-    """New tensors are full of NaN, so that one which is read before it is written shows."""
-
-    def poisoning(make):
-        return lambda *args, **options: x.fill_(torch.nan) if (x := make(*args, **options)).is_floating_point() else x
-
-    for owner, name in ((torch, "empty_like"), (torch.Tensor, "new_empty")):
-        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
-
-
 def train_once(encoder, batch, seed, dtype=torch.float32, plain=False):
     """The output and the gradients by name, and the host's next draw."""
     seed_everything(seed), encoder.zero_grad()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import chain, islice, tee
+from itertools import tee
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,11 +32,9 @@ def read_ahead(
 ) -> Iterator[tuple[Source, Iterable[tuple[Source, Segment]]]]:
     """Each source with what its `speech` gives, in order. The segments may hold only the input of `front_end`."""
     groups = _in_groups(sources)
-    first = list(islice(groups, 2))
-    if len(first) < 2:
-        yield from ((source, source.speech(config, rejoin)) for group in first for source in group)
-        return
-    groups, wanted = tee(chain(first, groups))
+    # The first files spare a small job the workers, and load all that they would otherwise each load.
+    yield from ((source, source.speech(config, rejoin)) for source in next(groups, []))
+    groups, wanted = tee(groups)
     tasks = ([(source.path, source.channel, source.track) for source in group] for group in wanted)
     with closing(parallel_map(partial(_read_all, config, rejoin, front_end), tasks, num_workers, ahead=1)) as results:
         for group, found in zip(groups, results, strict=True):

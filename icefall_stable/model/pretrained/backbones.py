@@ -37,6 +37,7 @@ class Backbone(nn.Module, ABC):
     overrides: ClassVar[Mapping[str, Any]] = {}  # settings that leave out what is never used here
     weights_prefix = ""
     attention = "sdpa"
+    has_gpu_kernels = False  # for its whole layers
 
     width: int
     stride: int  # feature frames for each of its frames
@@ -107,6 +108,7 @@ class Whisper(Backbone):
 
     front_end_class, weights_prefix = front_ends.WhisperMel, "encoder."
     overrides: ClassVar = {"decoder_layers": 0}
+    has_gpu_kernels = True
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

@@ -10,6 +10,7 @@ from icefall_stable.common.transfer import to_device
 from icefall_stable.errors import UserError
 from icefall_stable.features.frames import Frames
 from icefall_stable.model.encoder import Encoder, StreamingEncoder, padding_mask
+from icefall_stable.model.fast_paths import can_run_on_gpu
 from icefall_stable.model.pretrained.activations import LayerCost, room_for_activations
 from icefall_stable.model.pretrained.adapters import adapt
 from icefall_stable.model.pretrained.backbones import Backbone
@@ -85,6 +86,11 @@ class PretrainedEncoder(Encoder):
 
     def repeated_layers(self) -> list[nn.Module]:
         return list(self.backbone.layers)
+
+    def layers_to_compile(self) -> list[nn.Module]:
+        """A compiled layer would leave our kernels."""
+        is_fused = self.backbone.has_gpu_kernels and can_run_on_gpu(next(self.backbone.parameters()))
+        return [] if is_fused else self.repeated_layers()
 
     def train_top_layers(self, count: int | None) -> None:
         """The head is new, so it is trained whatever the count."""

@@ -112,7 +112,7 @@ class FastConformer(Backbone):
     """Parakeet's encoder. Its weights are left empty, for `published_modules` to be given the published ones."""
 
     front_end_class: ClassVar[type[front_ends.Recipe]] = front_ends.ParakeetMel
-    causal = False
+    causal, has_gpu_kernels = False, True
 
     def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
         self.sizes = sizes = sizes_in(name, settings)

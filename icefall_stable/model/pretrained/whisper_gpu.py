@@ -14,10 +14,8 @@ _WIDEST_FLASH_HEAD = 128
 
 
 def suits_layer(layer: Any, x: Tensor) -> bool:
-    """Not if it was compiled, or has dropout, which the published models lack."""
-    if layer._compiled_call_impl or (
-        layer.training and (layer.dropout or layer.activation_dropout or layer.self_attn.dropout)
-    ):
+    """Not if it has dropout, which the published models lack."""
+    if layer.training and (layer.dropout or layer.activation_dropout or layer.self_attn.dropout):
         return False
     weight = layer.fc1.weight
     return can_run_on_gpu(x, layer.self_attn.head_dim, weight.size(0)) and weight.dtype == torch.float32
