@@ -50,6 +50,14 @@ def keep_few_plans() -> None:
         os.environ.setdefault(name, "64")
 
 
+def one_thread() -> ExitStack:
+    """For a host that feeds a GPU. torch's other threads would spin between operators, on the readers' cores."""
+    undo = ExitStack()
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(1)
+    return undo
+
+
 def tune_gpu() -> ExitStack:
     """Let float32 products use tensor cores (TF32), and spare the host, which a fast GPU waits for."""
     undo, backend = ExitStack(), torch.backends.cuda

@@ -130,7 +130,7 @@ def test_files_that_other_processes_read_ahead_give_the_same_results(transcriber
     monkeypatch.setattr(ahead, "_LONGEST_SECONDS", 30)
     monkeypatch.setattr(recordings.Source, "speech", lambda one, *a: read_here.append(one.path) or speech_of(one, *a))
     assert list(transcriber.transcribe_files(paths, "each")) == wanted and len(wanted) == 12
-    assert " ".join(map(os.path.basename, read_here)) == "0.wav 1.wav 2-long.flac 3-nan.wav 3-text.wav missing.wav"
+    assert " ".join(map(os.path.basename, read_here)) == "2-long.flac 3-nan.wav 3-text.wav missing.wav"
     assert [one.text for one in transcriber.transcribe([tone_audio(TEXT)] * 3)] == [TEXT] * 3
 
 

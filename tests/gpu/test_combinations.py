@@ -92,11 +92,6 @@ def encoder_of(family, **changes):
     if REAL:
         settings |= {"d_model": 384, "encoder_attention_heads": 6, "encoder_ffn_dim": 1536}
         settings |= {"max_source_positions": 1500}
-            "d_model": 384,
-            "encoder_attention_heads": 6,
-            "encoder_ffn_dim": 1536,
-            "max_source_positions": 1500,
-        }
     backbone_class, model_class, config = architecture("whisper", settings)
     return Published(backbone_class(model_class(config)), rank)
 

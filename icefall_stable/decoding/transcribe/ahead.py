@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import tee
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from icefall_stable.common.constants import SAMPLE_RATE
 from icefall_stable.common.workers import parallel_map
 from icefall_stable.data.audio import AudioError, open_audio
 from icefall_stable.decoding.transcribe.recordings import Source, open_clip
@@ -14,9 +17,7 @@ from icefall_stable.features.front_end import FrontEnd
 from icefall_stable.features.sound import ModelInput
 from icefall_stable.features.speech import Segment, SegmentConfig
 
-MOST_READERS = 8
-
-_TASK_BYTES, _TASK_FILES = 2_000_000, 64  # about a minute of uncompressed audio
+_TASK_BYTES, _TASK_FILES = 5_000_000, 64  # the readers then have a pool ready by the time that one is decoded
 _LONGEST_SECONDS = 2 * 3600  # a file that is read ahead is held whole, in up to 0.25 GB for each hour
 
 Place = tuple[str | None, int | None, int | None]  # a source's path, channel and track
@@ -32,9 +33,12 @@ def read_ahead(
 ) -> Iterator[tuple[Source, Iterable[tuple[Source, Segment]]]]:
     """Each source with what its `speech` gives, in order. The segments may hold only the input of `front_end`."""
     groups = _in_groups(sources)
-    # The first files spare a small job the workers, and load all that they would otherwise each load.
-    yield from ((source, source.speech(config, rejoin)) for source in next(groups, []))
-    groups, wanted = tee(groups)
+    first = list(islice(groups, 2))
+    if len(first) < 2:
+        yield from ((source, source.speech(config, rejoin)) for group in first for source in group)
+        return
+    _load_libraries(config, front_end)
+    groups, wanted = tee(chain(first, groups))
     tasks = ([(source.path, source.channel, source.track) for source in group] for group in wanted)
     with closing(parallel_map(partial(_read_all, config, rejoin, front_end), tasks, num_workers, ahead=1)) as results:
         for group, found in zip(groups, results, strict=True):
@@ -43,6 +47,12 @@ def read_ahead(
                     yield read.source, [(read.source, segment) for segment in read.speech]
                 else:
                     yield source, source.speech(config, rejoin)
+
+
+def _load_libraries(config: SegmentConfig, front_end: FrontEnd) -> None:
+    """Once, and not in each worker."""
+    for segment in open_clip(np.zeros(SAMPLE_RATE, np.float32), None).segments(config):
+        segment.model_input(front_end)
 
 
 def _in_groups(sources: Iterable[Source]) -> Iterator[list[Source]]:

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from itertools import starmap
 from pathlib import Path
@@ -23,7 +24,7 @@ from icefall_stable.decoding.recognizer import NOT_FINITE, Recognizer, batch_sec
 from icefall_stable.decoding.search.config import Candidate, SearchConfig
 from icefall_stable.decoding.search.weights import Ngrams, load_fusion
 from icefall_stable.decoding.transcribe import recordings
-from icefall_stable.decoding.transcribe.ahead import MOST_READERS, read_ahead
+from icefall_stable.decoding.transcribe.ahead import read_ahead
 from icefall_stable.decoding.transcribe.outputs import one_line
 from icefall_stable.decoding.transcribe.recordings import Channel, Clip, PathLike, Source
 from icefall_stable.decoding.transcribe.streams import MakeWatcher, Stream, accept_together, follow, open_stream
@@ -41,7 +42,7 @@ from icefall_stable.errors import UserError
 from icefall_stable.features.frames import MIN_FEATURE_FRAMES
 from icefall_stable.features.speech import FRAMES_PER_SECOND, Segment, SegmentConfig
 from icefall_stable.model.published import WhisperText, needs_lattice
-from icefall_stable.model.speed import keep_few_plans, release_freed_memory
+from icefall_stable.model.speed import keep_few_plans, one_thread, release_freed_memory
 from icefall_stable.text.normalization import uncased
 
 logger = logging.getLogger(__name__)
@@ -192,7 +193,9 @@ class Transcriber:
         for number, pool in enumerate(recordings.in_pools(speech(), self._is_on_gpu)):
             if number:  # batches of ever new sizes leave gaps, which would add up over a long recording
                 release_freed_memory()
-            for (source, _), part in zip(pool, self.parts(pool), strict=True):
+            with one_thread() if self._is_on_gpu else nullcontext():
+                found = self.parts(pool)
+            for (source, _), part in zip(pool, found, strict=True):
                 parts[source].append(part)
             yield from (whole(source, parts.pop(source)) for source in list(parts)[:-1])  # the last may go on
         yield from starmap(whole, parts.items())
@@ -205,7 +208,7 @@ class Transcriber:
         config, rejoin = self._segment_config, self._is_published
         if not self._is_on_gpu:
             return ((source, source.speech(config, rejoin)) for source in sources)
-        return read_ahead(sources, config, rejoin, self._recognizer.front_end, min(loaders_for(1), MOST_READERS))
+        return read_ahead(sources, config, rejoin, self._recognizer.front_end, loaders_for(1))
 
     def segments(self, source: Source) -> Iterator[Segment]:
         """`parts` takes those that are not silent. The source is read as they are asked for."""
