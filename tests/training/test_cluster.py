@@ -287,13 +287,20 @@ def test_under_nohup_a_closed_terminal_stops_nothing(tones, tmp_path):
     assert (story(tmp_path)[-1].kind, story(tmp_path)[-1].step) == ("max-steps", 3)
 
 
+def each_step_takes_an_hour(trainer):
+    def advance(trainer, _):
+        trainer.ranks.watchdog.deadline -= 3600
+
+    after_each_step(advance)(trainer)
+
+
 def test_max_time_stops_all_ranks_cleanly_and_world_size_counts_beside_a_lone_rank(tones, tmp_path, monkeypatch):
     (
         monkeypatch.setenv("RANK", "0"),
         monkeypatch.setenv("WORLD_SIZE", "1"),
         monkeypatch.setenv("MASTER_ADDR", "127.0.0.1"),
     )
-    train_ranks(tones, tmp_path, max_time="0:00:01", max_steps=None, num_epochs=10000)
+    train_ranks(tones, tmp_path, each_step_takes_an_hour, max_time="1:00:00", max_steps=None, num_epochs=100)
     start, end = story(tmp_path)
     assert "the first of 2 ranks" in start.detail
     assert (end.kind, end.step > 0) == ("max-time", True)
