@@ -1,9 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from icefall_stable.model.encoder import Progress
 from icefall_stable.model.fast_paths import plain_layers
-from icefall_stable.model.speed import compile_layers, tune_process
+from icefall_stable.model.speed import compile_layers, one_thread, tune_process
 from tests.support.models import make_batch, make_model
 
 
@@ -13,6 +15,20 @@ def test_denormals_are_flushed_only_inside_the_block():
     with tune_process():
         assert torch.tensor(1e-30) * 1e-10 == 0
     assert (torch.full((200_000,), 1e-30) * 1e-10).all()
+
+
+def test_training_keeps_few_plans(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    with tune_process():
+        assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == os.environ["LRU_CACHE_CAPACITY"] == "64"
+
+
+def test_one_thread_gives_the_others_back():
+    with one_thread():  # which also restores the suite's own number
+        torch.set_num_threads(2)
+        with one_thread():
+            assert torch.get_num_threads() == 1
+        assert torch.get_num_threads() == 2
 
 
 def test_one_graph_serves_every_layer_shape_and_warm_up(monkeypatch):
