@@ -7,7 +7,7 @@ the check could not start.
 For a machine with no network, fill a folder elsewhere, under the same version of Python, and give it as --wheels:
 
     pip wheel --no-deps -w wheels lhotse audioread cffi chardet cytoolz docopt intervaltree kaldialign langcodes \\
-        av gflanguages gfmetadata lilcom num2words pycparser rapidfuzz safetensors silero-vad soundfile soxr \\
+        anyascii av gflanguages gfmetadata lilcom num2words pycparser rapidfuzz safetensors silero-vad soundfile soxr \\
         transformers tokenizers huggingface_hub httpx2 httpcore2 truststore
     pip download --no-deps --no-build-isolation -d wheels fast_rnnt==1.3
 """

@@ -36,6 +36,7 @@ class Run:
     epoch_seconds: float
     tokenizer: bytes
     is_new: bool  # whether the weights come from no checkpoint
+    texts: Callable[[], list[str]]  # a sample of the training texts
 
 
 class FamilyOptions(Options):

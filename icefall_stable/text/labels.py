@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from icefall_stable.common.text_table import TextTable
 from icefall_stable.text.normalization import CASED
 from icefall_stable.text.tokenizer import Tokenizer
 
@@ -27,7 +28,7 @@ class Labels(Tokenizer):
 
     def __init__(self, model_bytes: bytes) -> None:
         super().__init__(model_bytes)
-        self.styled: dict[str, str] = {}
+        self.styled = TextTable()
         letters = "".join(piece for piece in map(self.piece, range(self.vocab_size)) if piece[0] not in "<[")
         self._case = str.upper if letters.isupper() else str.lower
         self.can_show_style = not is_plain(" ".join(letters))

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -36,6 +37,7 @@ from icefall_stable.training.state.initial import (
     choose_tokenizer,
     starting_model,
     tell_language,
+    training_texts,
 )
 from icefall_stable.training.state.progress import BestEpochs, Position
 from icefall_stable.training.state.saver import Provenance, Saver
@@ -201,7 +203,8 @@ def _build_step(context: RunContext, start: Start, data: PreparedData, tokenizer
     config, ranks = context.config, context.ranks
     model = build_model(config, tokenizer, start, ranks.world_size)
     tell_language(model, data, start)
-    run = Run(config_values(config), epoch_seconds(data), tokenizer.to_bytes(), is_new=start.path is None)
+    is_new, texts = start.path is None, partial(training_texts, data)
+    run = Run(config_values(config), epoch_seconds(data), tokenizer.to_bytes(), is_new, texts)
     family_of(model.config).start_training(model, run)
     model.to(context.device).train()
     if config.compile:

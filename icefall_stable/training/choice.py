@@ -271,7 +271,9 @@ class Chooser:
             self.scored = {role: Scored(**one) for role, one in checkpoint.candidates.get("scored", {}).items()}
 
     def _score_published(self, published: PublishedStart, tokenizer: Tokenizer) -> dict[str, Score]:
-        if published.is_trained_on and self.position.step == 0:
+        # With a language that rules out the known tokens, new ones would be written before they were trained.
+        has_no_new_tokens = self.model.config.published_tokens == tokenizer.vocab_size
+        if published.is_trained_on and has_no_new_tokens and self.position.step == 0:
             return self.evaluator.score(self.model, tokenizer)
         try:
             opened = self.ranks.on_each(lambda: open_any(published.address, device=str(self.device)))

@@ -6,10 +6,12 @@ labels, and a line with a digest marks a corpus as done. So a pass that was inte
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +40,7 @@ LABELS_FILE = "styled-labels.jsonl"
 FORMAT_VERSION = 1
 
 _TEXTS_TRIED = 500
+_LABELS_IN_A_PART = 50_000
 
 
 def style_labels(
@@ -52,7 +55,10 @@ def style_labels(
     language, done = shared_language(data), short_digest(texts_key)
     header = {"format_version": FORMAT_VERSION, "model": " ".join(model.config.origin or ()), "language": language}
     file = _LabelFile(context.journal.exp_dir / LABELS_FILE, header, ranks.is_leader)
-    labels.styled, finished = ranks.from_leader(file.read)
+    parts, finished = file.read(), set[str]()
+    while part := ranks.from_leader(lambda: next(parts, None)):
+        ranks.on_each(partial(labels.styled.update, part.labels))
+        finished |= part.finished
     if done in finished:
         return
 
@@ -65,7 +71,7 @@ def style_labels(
         for batch in track(batches, "Styling the labels", loader.num_batches):
             shares, signals = zip(*ranks.gather((stylist.styled(batch), ranks.watchdog.stop.number)), strict=True)
             if new := {text: label for share in shares for text, label in share.items()}:
-                labels.styled |= new
+                ranks.on_each(partial(labels.styled.update, new))
                 file.append(new)
             stop_on(list(signals))
     model.train()
@@ -96,7 +102,8 @@ class _Stylist(Recognizer):
 
     def styled(self, batch: Batch) -> dict[str, str]:
         """Of the texts that are new. Training names the utterances that are at fault when it meets them."""
-        new = {text: row for _, text, row in batch.utterances() if is_plain(text) and text not in self.labels.styled}
+        known = self.labels.styled
+        new = {text: row for _, text, row in batch.utterances() if is_plain(text) and known.get(text) is None}
         try:
             found = self.recognize(list(new.values()))
         except Exception as error:
@@ -115,27 +122,35 @@ class _Stylist(Recognizer):
         return self.labels.written(text) if self.labels.unk_id in self.labels.encode(label) else label
 
 
+class _Part(NamedTuple):
+    labels: dict[str, str]
+    finished: set[str]  # digests
+
+
 class _LabelFile:
     def __init__(self, path: Path, header: dict[str, object], may_write: bool) -> None:
         self.path, self.header, self.may_write = path, header, may_write
 
-    def read(self) -> tuple[dict[str, str], set[str]]:
-        """The labels, and the digests. Another model's file is emptied, and a line that was cut short is dropped."""
-        styled, finished, whole = dict[str, str](), set[str](), 0
+    def read(self) -> Iterator[_Part]:
+        """Another model's file is emptied, and a line that was cut short is dropped."""
+        part, whole = _Part({}, set()), 0
         with suppress(OSError, ValueError, TypeError), self.path.open("rb") as file:
             if json.loads(file.readline()) == self.header:
                 whole = file.tell()
                 while (line := file.readline()).endswith(b"\n"):
                     if isinstance(entry := json.loads(line), str):
-                        finished.add(entry)
+                        part.finished.add(entry)
                     else:
-                        styled |= entry
+                        part.labels.update({str(text): str(label) for text, label in dict(entry).items()})
                     whole = file.tell()
+                    if len(part.labels) >= _LABELS_IN_A_PART:
+                        yield part
+                        part = _Part({}, set())
         with suppress(OSError), self.path.open("ab") as file:
             file.truncate(whole)
         if not whole:
             self.append(self.header)
-        return styled, finished
+        yield part
 
     def append(self, entry: object) -> None:
         try:

@@ -119,7 +119,8 @@ class TrainingStep:
         return self.weight_check.fault() if self.config.safety.guard else None
 
     def curves(self, result: StepResult) -> dict[str, float]:
-        curves = {"learning_rate": max(self.scheduler.get_last_lr())}
+        rates = zip(self.scheduler.get_last_lr(), self.optimizer.param_groups, strict=True)
+        curves = {"learning_rate": max(rate / max(1.0, group.get("rate_factor", 1.0)) for rate, group in rates)}
         curves["grad_norm"] = max(report.gradient_norm for report in result.reports)
         return {**curves, "grad_scale": self.loss_scale.value} if self.loss_scale.enabled else curves
 

@@ -50,6 +50,7 @@ class PretrainedConfig(TransducerConfig):
     durations: tuple[int, ...] = ()  # of a whole token-and-duration transducer
     lora_rank: int = 0  # of the adapters on the tuned stages; without any, their own weights are trained
     frozen_top: bool = False  # whether a whole model's decoder and joiner, or CTC head, are left as published
+    output_rate: float = 0.0  # with new tokens, the output layer's learning rate over that of the adapters
     lstm_layers: int = 0  # of its own decoder; a whole model without any is a CTC model
     head_dim: int = 192
     head_layers: int = 3

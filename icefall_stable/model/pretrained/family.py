@@ -24,7 +24,7 @@ from icefall_stable.model.pretrained.merged import write_merged
 from icefall_stable.model.pretrained.onnx_formats import format_of
 from icefall_stable.model.pretrained.source import Source
 from icefall_stable.model.pretrained.vocabulary import extended_tokenizer
-from icefall_stable.model.pretrained.whole import FASTCONFORMERS, published_top
+from icefall_stable.model.pretrained.whole import FASTCONFORMERS, output_layer, published_top, start_new_tokens
 from icefall_stable.model.transducer import Transducer, TransducerConfig
 from icefall_stable.options import Flags, Scope, flag_name, option
 from icefall_stable.text.labels import Labels
@@ -35,7 +35,9 @@ logger = logging.getLogger(__name__)
 CACHE_FOLDER = "encoder-cache"
 _SIZES_OF_NEW_PARTS = {"head_dim", "head_layers", "decoder_dim", "joiner_dim", "context_size"}
 # As shares of --initial-lr, which suits a new head, or else a whole model's adapters or layers.
-_KEPT_DECODER_RATE, _NEW_TOKENS_RATE, _LAYERS_SLOWER_BY = 0.15, 2.0, 8
+_KEPT_DECODER_RATE, _LAYERS_SLOWER_BY = 0.15, 8
+# The output layer's share for each unit of its weights' spread, if all tokens are new, and its least share if any are.
+_NEW_TOKENS_RATE, _LEAST_NEW_TOKENS_RATE = 40.0, 2.0
 _NEVER_REACHED = 1e9  # Eve shrinks a tensor whose RMS is above its target, which would wipe out what was learnt
 _HOUR = 3600.0
 _SMALL_RUN_SECONDS = 15 * _HOUR  # what a run on a small corpus hears in all
@@ -170,6 +172,9 @@ class PretrainedFamily(Family):
     def start_training(self, model: Transducer, run: Run) -> None:
         config, encoder = _parts(model)
         logger.info("Pretrained encoder: %s.", config.describe())
+        if run.is_new and config.new_tokens:
+            start_new_tokens(model, Tokenizer(run.tokenizer))
+            model.config = replace(config, output_rate=_output_rate(model, run))
         encoder.recompute = run.flags["activation_checkpointing"]
         encoder.cache = _open_cache(config, encoder, run)
         encoder.front_end.stays_on_host = encoder.cache is not None  # it finds outputs by a digest of the features
@@ -181,9 +186,12 @@ class PretrainedFamily(Family):
         pretrained = [*encoder.pretrained.parameters(), *encoder.adapters.parameters()]
         kept = [weight for name, weight in model.named_parameters() if not config.has_head and name.startswith(top)]
         known, (encoder_rate, kept_rate) = set(map(id, pretrained + kept)), _rate_factors(config)
+        output = list(output_layer(model).parameters()) if config.new_tokens else []  # the last of those kept
+        output_rate = config.output_rate * kept_rate / _KEPT_DECODER_RATE
         groups: list[dict[str, Any]] = [
             {"params": pretrained, "rate_factor": encoder_rate, "target_rms": _NEVER_REACHED},
-            {"params": kept, "rate_factor": kept_rate, "target_rms": _NEVER_REACHED},
+            {"params": kept[: len(kept) - len(output)], "rate_factor": kept_rate, "target_rms": _NEVER_REACHED},
+            {"params": output, "rate_factor": output_rate, "target_rms": _NEVER_REACHED},
             {"params": [parameter for parameter in model.parameters() if id(parameter) not in known]},
         ]
         return [group for group in groups if group["params"]]
@@ -228,8 +236,16 @@ def _rate_factors(config: PretrainedConfig) -> tuple[float, float]:
     """Of the encoder's trained weights, and of the model's own decoder and joiner."""
     if not config.whole:
         return _KEPT_DECODER_RATE if config.lora_rank else config.pretrained_lr_factor, _KEPT_DECODER_RATE
-    top = _NEW_TOKENS_RATE if config.new_tokens else _KEPT_DECODER_RATE
-    return 1.0, top if config.lora_rank else top * _LAYERS_SLOWER_BY
+    return 1.0, _KEPT_DECODER_RATE * (1 if config.lora_rank else _LAYERS_SLOWER_BY)
+
+
+def _output_rate(model: Transducer, run: Run) -> float:
+    """Adam's steps ignore the size of the weights, and Parakeet's are large. A model that needs few new tokens already
+    knows most of the language, which large steps would cost it."""
+    known, labels = model.config.published_tokens, Labels(run.tokenizer)
+    are_new = [token >= known for text in run.texts() for token in labels.encode(text)]
+    spread = output_layer(model).get_parameter("weight").detach()[:known].std().item()
+    return round(max(_LEAST_NEW_TOKENS_RATE, _NEW_TOKENS_RATE * spread * sum(are_new) / max(1, len(are_new))), 1)
 
 
 def _augmenting_flags(flags: Mapping[str, Any]) -> list[str]:

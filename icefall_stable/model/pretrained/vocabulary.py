@@ -1,9 +1,11 @@
 """More tokens for a published model, when the transcripts have characters that it cannot write."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from anyascii import anyascii
 from torch import Tensor
 
 from icefall_stable.text.normalization import split_words
@@ -13,6 +15,9 @@ from icefall_stable.text.vocabulary import train_tokenizer
 _MOST_UNSPELT = 0.01  # of the words; a stray character is not worth training the decoder for
 _WORDS_PER_TOKEN = 40  # so that each new token is heard often enough to be learnt
 _MOST_TOKENS = 2000
+_WORD_START = "▁"
+_SHARE_OF_ALL_ROWS = 0.05  # in a new row, which therefore scores strictly less than the best known one
+_INPUT_NOISE = 0.3  # of the known rows' spread; it lets the decoder tell apart tokens that sound alike
 
 
 def extended_tokenizer(published: bytes, texts: Sequence[str], by_letters: bool) -> bytes:
@@ -39,18 +44,38 @@ def extended_tokenizer(published: bytes, texts: Sequence[str], by_letters: bool)
     return model.SerializeToString()
 
 
-def with_new_rows(weight: Tensor, known: int, count: int, is_input: bool) -> Tensor:
-    """`count` rows after the `known` tokens', and before the durations'.
+def with_new_rows(weight: Tensor, known: int, count: int) -> Tensor:
+    """Room for `count` rows after the `known` tokens', and before the durations'."""
+    return torch.cat([weight[:known], weight.new_zeros(count, *weight.shape[1:]), weight[known:]]) if count else weight
 
-    A new output scores the mean of the known ones, so it is never the best, and the model starts as it was published.
+
+def sound_alikes(tokenizer: Tokenizer, known: int) -> list[list[int]]:
+    """For each new token, the known ones that are spelt like it, or like its longest beginning, in Latin letters."""
+    spellings = [_romanised(tokenizer.piece(token)) for token in range(tokenizer.vocab_size)]
+    tokens_spelt = defaultdict(list)
+    for token, spelling in enumerate(spellings[:known]):
+        if spelling.strip(_WORD_START):
+            tokens_spelt[spelling].append(token)
+    beginnings = ([spelling[:end] for end in range(len(spelling), 0, -1)] for spelling in spellings[known:])
+    return [next(filter(None, map(tokens_spelt.get, tried)), []) for tried in beginnings]
+
+
+@torch.no_grad()
+def start_new_rows(weight: Tensor, known: int, alikes: Sequence[Sequence[int]], is_input: bool) -> None:
+    """Make each new token's row the mean of its `sound_alikes`' rows, or of all the known rows if it has none.
+
+    The model then hears roughly where a new token is said, which is the slowest thing to learn from nothing. A mean of
+    outputs is never the best one, so it still writes what it wrote as published.
     """
-    if not count:
-        return weight
-    tokens = weight[:known].float()
-    rows = tokens.mean(dim=0).expand(count, *weight.shape[1:])
+    overall, new = weight[:known].mean(dim=0), weight[known : known + len(alikes)]
+    for row, tokens in zip(new, alikes, strict=True):
+        row.copy_(weight[list(tokens)].mean(dim=0).lerp(overall, _SHARE_OF_ALL_ROWS) if tokens else overall)
     if is_input:
-        rows = rows + tokens.std() * torch.randn(rows.shape, generator=torch.Generator().manual_seed(0))
-    return torch.cat([tokens, rows, weight[known:]])
+        new += _INPUT_NOISE * weight[:known].std() * torch.randn(new.shape, generator=torch.Generator().manual_seed(0))
+
+
+def _romanised(piece: str) -> str:
+    return _WORD_START * piece.startswith(_WORD_START) + anyascii(piece.lstrip(_WORD_START)).lower()
 
 
 def _parsed(tokenizer: bytes) -> Any:

@@ -11,9 +11,10 @@ from icefall_stable.model.predictor import Predictor, State
 from icefall_stable.model.pretrained.fastconformer import CausalFastConformer, FastConformer, PromptedFastConformer
 from icefall_stable.model.pretrained.published_tokens import published_order, published_tokenizer
 from icefall_stable.model.pretrained.source import Source
-from icefall_stable.model.pretrained.vocabulary import with_new_rows
+from icefall_stable.model.pretrained.vocabulary import sound_alikes, start_new_rows, with_new_rows
 from icefall_stable.model.products import linear
 from icefall_stable.model.transducer import Transducer
+from icefall_stable.text.tokenizer import Tokenizer
 
 JOINER_ACTIVATION = "relu"
 
@@ -101,6 +102,20 @@ def published_top(model: Transducer) -> dict[str, nn.Module]:
     }
 
 
+def output_layer(model: Transducer) -> nn.Module:
+    """The one that scores a whole model's tokens."""
+    return list(published_top(model).values())[-1]
+
+
+def start_new_tokens(model: Transducer, tokenizer: Tokenizer) -> None:
+    known = model.config.published_tokens
+    alikes = sound_alikes(tokenizer, known)
+    for weight in output_layer(model).parameters():
+        start_new_rows(weight, known, alikes, is_input=False)
+    if model.topology.has_joiner:
+        start_new_rows(model.decoder.get_parameter("embedding.weight"), known, alikes, is_input=True)
+
+
 def top_weights(weights: Mapping[str, Tensor], top: Top, new_tokens: int = 0) -> dict[str, Tensor]:
     """The published weights, with the rows of the tokens in our order. The durations' rows stay last."""
     changed = {}
@@ -108,7 +123,7 @@ def top_weights(weights: Mapping[str, Tensor], top: Top, new_tokens: int = 0) ->
         if name.startswith(("decoder.embedding.", "joint.head.", "ctc_head.", "lm_head.")) and len(value) > top.blank:
             value = value[published_order(len(value), top.blank)]
             value = value.flatten(1) if value.dim() == 3 else value
-            changed[name] = with_new_rows(value, top.vocab_size, new_tokens, is_input=name.startswith("decoder."))
+            changed[name] = with_new_rows(value, top.vocab_size, new_tokens)
     return {**weights, **changed}
 
 

@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from icefall_stable.checkpoint.outcome import PublishedStart
@@ -43,10 +44,7 @@ def choose_tokenizer(config: TrainConfig, data: PreparedData, start: Start) -> T
     if stored and config.corpus.bpe_model is None and (start.resumes or not config.new_token_layers):
         return Tokenizer(stored)
     if start.path is None:
-
-        def texts() -> list[str]:
-            return [text for one in data.corpora.values() for text in one.train_cuts.sample_texts(_TEXTS_PER_CORPUS)]
-
+        texts = partial(training_texts, data)
         if own := family_named(config.encoder).tokenizer_for(config.model, texts, lambda: all(styles(data))):
             return Tokenizer(own)
     keeps_tokens = start.resumes or (start.path and config.new_token_layers is False)
@@ -60,6 +58,10 @@ def choose_tokenizer(config: TrainConfig, data: PreparedData, start: Start) -> T
     if start.resumes and not stored and config.corpus.bpe_model is None:
         logger.warning("%s has no tokenizer, so the data's is used. If it had another, give --bpe-model.", start.path)
     return tokenizer
+
+
+def training_texts(data: PreparedData) -> list[str]:
+    return [text for one in data.corpora.values() for text in one.train_cuts.sample_texts(_TEXTS_PER_CORPUS)]
 
 
 def as_labels(tokenizer: Tokenizer, data: PreparedData) -> Tokenizer:

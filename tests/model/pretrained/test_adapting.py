@@ -18,7 +18,7 @@ from icefall_stable.decoding.scoring.rates import Result, score_results
 from icefall_stable.decoding.search.config import SearchConfig
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.model.pretrained.adapters import Adapted, LowRank
-from icefall_stable.model.pretrained.vocabulary import extended_tokenizer
+from icefall_stable.model.pretrained.vocabulary import extended_tokenizer, sound_alikes
 from icefall_stable.studies.runs import free_port
 from icefall_stable.text.labels import Labels, has_own_style
 from icefall_stable.text.tokenizer import Tokenizer
@@ -157,6 +157,7 @@ def test_labels_take_the_models_style_once_and_a_broken_run_resumes_exactly(adap
         trainer.step.run = lambda examples, *rest: seen.extend(examples.tokens) or run(examples, *rest)
 
     monkeypatch.setattr(styling._Stylist, "hear", lambda self, tokens: decode())
+    monkeypatch.setattr(styling, "_LABELS_IN_A_PART", 2)
     whole = adapt_in("whole", parakeet, watch, num_epochs=2)
     lines = list(map(json.loads, (whole / styling.LABELS_FILE).read_text().splitlines()))
     styled = {text: label for line in lines[1:-1] for text, label in line.items()}
@@ -193,6 +194,30 @@ def test_a_new_script_gets_tokens_and_the_published_ones_stay(parakeet):
     stray = ["one two"] * 200 + ["é"]
     assert extended_tokenizer(published.to_bytes(), stray, by_letters=False) == published.to_bytes()
     assert Labels(published.to_bytes()).encode("ONE TWO") == published.encode("one two")
+
+
+def test_a_new_token_sounds_like_the_known_ones_that_are_spelt_like_it(parakeet):
+    published = open_model(parakeet).tokenizer
+    extended = Tokenizer(extended_tokenizer(published.to_bytes(), ["ത പ് ഖ"] * 400, by_letters=False))
+    alikes = enumerate(sound_alikes(extended, published.vocab_size), start=published.vocab_size)
+    pieces = {extended.piece(new): set(map(extended.piece, known)) for new, known in alikes}
+    assert pieces["ത"] == {"t", "T"} and pieces["▁ത"] == {"▁t", "▁T"} and pieces["പ"] == {"p", "п"}
+    assert pieces["ഖ"] == {"k"}  # it is "kh"
+    assert pieces["്"] == pieces["▁ഖ"] == set()
+
+
+def test_the_output_layer_learns_as_fast_as_the_labels_are_new(adapt_in, parakeet, monkeypatch):
+    monkeypatch.setattr("icefall_stable.model.pretrained.family._NEW_TOKENS_RATE", 1000.0)  # these weights are small
+
+    def output_rate(name, texts):
+        monkeypatch.setattr("icefall_stable.data.prepared.CutList.sample_texts", lambda *_: texts)
+        stored_in = adapt_in(name, parakeet, max_steps=1)
+        stored = read_checkpoint(adapt_in(name, parakeet, max_steps=2) / "checkpoint-2.pt")
+        adapters, decoder, output = (group["rate_factor"] for group in stored["optimizer"]["param_groups"])
+        assert decoder < adapters and "lr: 4.00e-04" in log_text(stored_in)
+        return output
+
+    assert output_rate("loanwords", ["one two"] * 40 + ["ത"] * 2) < output_rate("all", MALAYALAM) / 3
 
 
 def test_a_fault_is_dumped_with_only_the_adapters_and_replays(adapt_in, parakeet, tmp_path, capsys):
@@ -272,6 +297,9 @@ def test_an_extended_model_keeps_its_rows_and_trains_its_new_ones(adapt_in, tmp_
     old, new = torch.cat([at_start[0][..., :known], at_start[0][..., size:]], dim=-1), at_start[0][..., known:size]
     torch.testing.assert_close(old, logits(published.model))
     assert (new.amax(dim=-1) < old[..., :known].amax(dim=-1)).all()
+    alike = trained.tokenizer.encode("m" if kind == "parakeet" else "M")[-1]
+    sound = [trained.tokenizer.piece(token) for token in range(size)].index("മ")
+    assert torch.corrcoef(torch.stack([at_start[0][..., one].flatten() for one in (alike, sound)]))[0, 1] > 0.99
     said = trained.tokenizer.encode("മരം")[-1]
     assert said >= known and logits(trained.model)[..., said].mean() > at_start[0][..., said].mean()
     assert "hears the training set" not in log_text(exp)
