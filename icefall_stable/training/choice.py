@@ -178,17 +178,20 @@ class Chooser:
 
     def reason_to_stop(self, finished_epochs: int) -> str | None:
         """A run that has not overtaken its start, and is not getting better either, is not worth the wait."""
-        start, best = self.start, self.scored.get("best")
-        if not (self.given and start and best and best.epoch):
+        start, best, last = self.start, self.scored.get("best"), self.scored.get("last")
+        if not (self.given and start and best and last and best.epoch):
             return None
-        measure, patience = measure_for(start, best), self.config.early_stop_patience
-        waited = finished_epochs - (0 if self.given.is_trained_on else best.epoch)
-        if waited < (patience or max(2, self.config.num_epochs // 3)) or best.epoch == finished_epochs:
+        measure = measure_for(start, best)
+        patience = self.config.early_stop_patience or max(2, self.config.num_epochs // 3)
+        # A run with new layers, or one that has been ahead, if only by luck, gets its time from its best epoch on.
+        has_never_led = self.given.is_trained_on and best.rate(measure) >= start.rate(measure)
+        if finished_epochs - (0 if has_never_led else best.epoch) < patience or best.epoch == finished_epochs:
             return None
-        if best.rate(measure) < start.rate(measure) or start.rate(measure) >= LEARNING_BELOW:
+        is_ahead = last.rate(measure) < start.rate(measure) or decide(start, [best], measure)[0] is best
+        if is_ahead or start.rate(measure) >= LEARNING_BELOW:
             return None
         return (
-            f"none of {finished_epochs} epochs has improved on the starting model's dev {measure.upper()} of "
+            f"none of {finished_epochs} epochs has clearly improved on the starting model's dev {measure.upper()} of "
             f"{start.rate(measure):.2f}%. Check the labels with `check-data --checkpoint`, or try a lower "
             "--initial-lr in a new --exp-dir; a higher --early-stop-patience trains on"
         )

@@ -70,6 +70,28 @@ def test_utterances_that_the_start_could_not_decode_are_no_gain():
     assert decide(scored(START, [10] * 10 + [0] * 10), [scored(AVERAGE, [1] * 20)], "wer")[0].kind == AVERAGE
 
 
+@pytest.mark.parametrize(
+    ("gains", "stops_after"),
+    [
+        ([-1, -2, -3], 2),
+        ([-3, -2, -1, -2], 4),  # not while it is catching up
+        ([1, -1, -2, -3], 3),  # one word's lead was luck
+        ([2, 1, 1, 1], None),  # a small gain that lasts may grow
+        ([15, -1, -2, -3], None),
+    ],
+)
+def test_a_run_stops_once_it_is_behind_and_has_never_been_clearly_ahead(gains, stops_after):
+    chooser = Chooser(Mock(config=Mock(early_stop_patience=None, num_epochs=6)), Mock(), Mock(), Mock())
+    chooser.given, chooser.scored = Mock(is_trained_on=True), {"start": scored(START, [2] * 20)}
+    stops = []
+    for epoch, gain in enumerate(gains, start=1):
+        errors = [2 - np.sign(gain) * (n < abs(gain)) for n in range(20)]
+        results = [Result(f"u{n:03}", "A " * 10, "A " * (10 - count)) for n, count in enumerate(errors)]
+        chooser.note_epoch(epoch, {"dev": score_results(results)})
+        stops += [epoch] * bool(chooser.reason_to_stop(epoch))
+    assert min(stops, default=None) == stops_after
+
+
 def test_the_best_epoch_is_found_by_characters_while_all_words_are_wrong():
     chooser = Chooser(Mock(), Mock(), Mock(), Mock())
     for epoch, heard in enumerate(["", "ABCX EFGX Y", "AXXX EXXX"], start=1):
@@ -108,7 +130,7 @@ def assert_hands_back(exp_dir, start):
 def test_a_run_on_shuffled_labels_stops_early_and_hands_back_its_start(corpora, tone_checkpoint, tmp_path, capsys):
     exp, start = tmp_path / "exp", shutil.copy(tone_checkpoint, tmp_path / "given.pt")
     tune(corpora["shuffled"], exp, start, initial_lr=0.003)
-    assert not (exp / "epoch-6.pt").exists() and "has improved on the starting model's dev WER" in log_text(exp)
+    assert not (exp / "epoch-6.pt").exists() and "has clearly improved on the starting model's dev WER" in log_text(exp)
     assert "a significant loss" in log_text(exp) and "Training has gained nothing" in log_text(exp)
     start.unlink()  # the folder has its own copy
     assert_hands_back(exp, tone_checkpoint)
