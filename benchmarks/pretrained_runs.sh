@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The figures for published models in docs/results.md. A run that is already done or half done is continued.
 # Usage: benchmarks/pretrained_runs.sh DL_DIR OUT_DIR [speechocean] [kerstin] [an4] [malayalam]
-# DL_DIR holds those corpora and a part of LibriSpeech. Malayalam's three runs each get $EQUAL_TIME (default: 1:00:00).
+# DL_DIR holds those corpora and a part of LibriSpeech.
 set -euo pipefail
 corpora=$1 out=$2
 whisper=openai/whisper-base parakeet=nvidia/parakeet-tdt-0.6b-v3 wav2vec2=facebook/wav2vec2-base-960h
@@ -43,13 +43,13 @@ an4() {
     done
 }
 
-# The time is only a limit. A run that it stops has not had its fade, so lower that run's --num-epochs to fit.
+# The epochs give each run about 25 minutes on one core of a Zen 5.
 malayalam() {
-    local limit=(--max-time "${EQUAL_TIME:-1:00:00}")
     run prepare "$corpora/malayalam/metadata.csv" --language ml --data-dir "$out/data-malayalam"
-    trained malayalam-parakeet malayalam --pretrained $parakeet "${limit[@]}"
-    trained malayalam-whisper malayalam --pretrained $whisper "${limit[@]}"
-    trained malayalam-scratch malayalam --model-size zipformer-tiny "${limit[@]}"
+    trained malayalam-parakeet malayalam --pretrained $parakeet --num-epochs 2
+    trained malayalam-whisper malayalam --pretrained $whisper --num-epochs 8
+    trained malayalam-zipformer malayalam --model-size zipformer-tiny
+    trained malayalam-conformer malayalam
 }
 
 for corpus in "${@:3}"; do

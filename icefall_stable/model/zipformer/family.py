@@ -30,6 +30,8 @@ _ICEFALL_FLAGS: Flags = {
 }
 # Those of icefall's finetune.py, once the plan has taken a third of the rate. The schedules start at their ends.
 _FINE_TUNING_FLAGS: Flags = {"initial_lr": 0.0135, "lr_batches": 1e5, "lr_epochs": 100.0, "initial_batch_count": 1e5}
+# With wider ones, CTC may never find its alignments among a few hundred sentences by many speakers.
+_SMALL_CORPUS_KERNELS = "5,5,3,5"
 _LEAST_BATCH_COUNT = 50000  # where the last schedule ends
 _SMALL_RUN_SECONDS, _SMALL_BATCH_SECONDS = 45 * 3600.0, 20.0  # the plan's, on a small corpus
 
@@ -129,6 +131,7 @@ class ZipformerFamily(Family):
             flags |= _short_run_flags(corpus, chosen)
         if corpus.size == "small" and preset in ("zipformer-tiny", "zipformer-small"):
             flags["context_size"] = 1
+            flags |= {} if chosen.get("downsampling_factor") else {"cnn_module_kernel": _SMALL_CORPUS_KERNELS}
         flags |= _FINE_TUNING_FLAGS if chosen.get("init_from") else {}
         flags |= {"ctc_loss_scale": 1.0} if chosen.get("use_transducer") is False else {}
         other_optimizer = chosen.get("optimizer_name") not in (None, "scaled-adam")

@@ -122,6 +122,8 @@ def test_defaults_follow_the_corpus_and_size_flags_change_icefalls_model(tones, 
     assert (small.model.model_size, sized.model.model_size) == ("zipformer-small", "zipformer-M")
     assert (small.optim.optimizer_name, small.optim.clamp) == ("scaled-adam", None)
     assert small.model.ref_duration < 1
+    assert small.model.new_model(50, True).cnn_module_kernel == "5,5,3,5"
+    assert sized.model.new_model(50, True).cnn_module_kernel == "31,31,15,15,15,31"
 
 
 def run_script(monkeypatch, name, flags):
