@@ -284,7 +284,13 @@ def test_a_project_folder_moves_with_the_published_model_in_it(adapt_in, parakee
 @pytest.mark.parametrize("kind", ["parakeet", "wav2vec2"])
 def test_an_extended_model_keeps_its_rows_and_trains_its_new_ones(adapt_in, tmp_path, kind, monkeypatch):
     monkeypatch.setattr("icefall_stable.data.prepared.CutList.sample_texts", lambda *_: MALAYALAM)
-    folder, at_start = save_tiny_model(tmp_path / "model", kind), []
+    folder, at_start, scored_sizes = save_tiny_model(tmp_path / "model", kind), [], []
+
+    def score(self, model, *others, score=Evaluator.score, **options):
+        scored_sizes.append(model.config.vocab_size)
+        return score(self, model, *others, **options)
+
+    monkeypatch.setattr(Evaluator, "score", score)
 
     def speak_malayalam(trainer):
         at_start.append(logits(trainer.model.eval()))
@@ -296,6 +302,7 @@ def test_an_extended_model_keeps_its_rows_and_trains_its_new_ones(adapt_in, tmp_
     known, size = published.tokenizer.vocab_size, trained.tokenizer.vocab_size
     old, new = torch.cat([at_start[0][..., :known], at_start[0][..., size:]], dim=-1), at_start[0][..., known:size]
     torch.testing.assert_close(old, logits(published.model))
+    assert scored_sizes[0] == known  # the start is the model as it comes
     assert (new.amax(dim=-1) < old[..., :known].amax(dim=-1)).all()
     alike = trained.tokenizer.encode("m" if kind == "parakeet" else "M")[-1]
     sound = [trained.tokenizer.piece(token) for token in range(size)].index("മ")
