@@ -2,6 +2,7 @@
 
 `styled-labels.jsonl` keeps them. Its first line names the model, each further line maps one batch's texts to their
 labels, and a line with a digest marks a corpus as done. So a pass that was interrupted goes on where it stopped.
+Many labels also get an index, so that later starts need not read them.
 """
 
 import json
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from icefall_stable.checkpoint.training_data import short_digest
 from icefall_stable.common.console import track
+from icefall_stable.common.text_table import TextTable
 from icefall_stable.data.loading.batch import Batch
 from icefall_stable.data.loading.loader import TrainLoader
 from icefall_stable.data.prepared import PreparedData
@@ -36,7 +38,7 @@ from icefall_stable.training.step.passes import preserved_random_state
 
 logger = logging.getLogger(__name__)
 
-LABELS_FILE = "styled-labels.jsonl"
+LABELS_FILE, INDEX_FILE = "styled-labels.jsonl", "styled-labels.index"
 FORMAT_VERSION = 1
 
 _TEXTS_TRIED = 500
@@ -55,17 +57,33 @@ def style_labels(
     language, done = shared_language(data), short_digest(texts_key)
     header = {"format_version": FORMAT_VERSION, "model": " ".join(model.config.origin or ()), "language": language}
     file = _LabelFile(context.journal.exp_dir / LABELS_FILE, header, ranks.is_leader)
+    index = TextTable.open(file.index_path, ranks.from_leader(lambda: file.stamp(done)))
+    if all(ranks.gather(index is not None)) and index is not None:
+        labels.styled = index
+        return
     parts, finished = file.read(), set[str]()
     while part := ranks.from_leader(lambda: next(parts, None)):
         ranks.on_each(partial(labels.styled.update, part.labels))
         finished |= part.finished
-    if done in finished:
-        return
+    if done not in finished:
+        _hear_corpus(context, model, labels, data, file, stop_on)
+        file.append(done)
+    ranks.from_leader(lambda: file.write_index(labels.styled, done))
 
+
+def _hear_corpus(
+    context: RunContext,
+    model: Transducer,
+    labels: Labels,
+    data: PreparedData,
+    file: "_LabelFile",
+    stop_on: Callable[[list[int]], None],
+) -> None:
     logger.info("The model hears the training set once, to put the labels into its own style.")
+    config, ranks = context.config, context.ranks
     place = {"rank": ranks.rank, "world_size": ranks.world_size, "seed": config.seed, "device": context.device}
     loader = TrainLoader(data, model.encoder.front_end, config.batches, AugmentConfig(**NO_AUGMENTATION), **place)  # type: ignore[arg-type]
-    stylist = _Stylist(model, labels, language, context)
+    stylist = _Stylist(model, labels, shared_language(data), context)
     with torch.no_grad(), preserved_random_state(context.device):
         batches = ranks.watchdog.steps(loader.batches(epoch=1, watched=False))
         for batch in track(batches, "Styling the labels", loader.num_batches):
@@ -75,7 +93,6 @@ def style_labels(
                 file.append(new)
             stop_on(list(signals))
     model.train()
-    file.append(done)
     logger.info("%d texts are in the model's style, in %s.", len(labels.styled), file.path)
 
 
@@ -130,6 +147,28 @@ class _Part(NamedTuple):
 class _LabelFile:
     def __init__(self, path: Path, header: dict[str, object], may_write: bool) -> None:
         self.path, self.header, self.may_write = path, header, may_write
+        self.index_path = path.with_name(INDEX_FILE)
+
+    def stamp(self, done: str) -> str:
+        """What an index must have been made from. A correction of the file changes it."""
+        with suppress(OSError):
+            status = self.path.stat()
+            return json.dumps([self.header, done, status.st_size, status.st_mtime_ns])
+        return ""
+
+    def write_index(self, table: TextTable, done: str) -> None:
+        stamp = self.stamp(done)
+        # Ranks that do not share the folder are sent the labels, though it has a good index.
+        if (
+            not (self.may_write and stamp)
+            or len(table) < _LABELS_IN_A_PART
+            or TextTable.open(self.index_path, stamp) is not None
+        ):
+            return
+        try:
+            table.save(self.index_path, stamp)
+        except OSError as error:
+            logger.warning("%s cannot be written (%s), so each start reads all the labels.", self.index_path, error)
 
     def read(self) -> Iterator[_Part]:
         """Another model's file is emptied, and a line that was cut short is dropped."""
@@ -147,7 +186,8 @@ class _LabelFile:
                         yield part
                         part = _Part({}, set())
         with suppress(OSError), self.path.open("ab") as file:
-            file.truncate(whole)
+            if file.tell() > whole:
+                file.truncate(whole)
         if not whole:
             self.append(self.header)
         yield part

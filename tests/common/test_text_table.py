@@ -19,3 +19,19 @@ def test_a_full_disk_names_the_remedy():
     table._database.execute("PRAGMA max_page_count = 5")
     with pytest.raises(UserError, match="Set TMPDIR"):
         table.update({str(number): "x" * 1000 for number in range(100)})
+
+
+def test_a_saved_table_opens_only_whole_and_with_its_stamp(tmp_path):
+    table, path = TextTable(), tmp_path / "what? 100% #1" / "table"
+    table.update(entries := {str(number): f"മരം {number}" * 20 for number in range(500)})
+    assert TextTable.open(path, "one") is None
+    table.save(path, "one")
+    saved = TextTable.open(path, "one")
+    assert {key: saved.get(key) for key in entries} == entries and saved.get("500") is None
+    assert TextTable.open(path, "two") is None and list(path.parent.iterdir()) == [path]
+
+    in_use = TextTable.open(path, "one")
+    path.write_bytes(path.read_bytes()[:5000])
+    assert TextTable.open(path, "one") is None
+    with pytest.raises(UserError, match="Delete it"):
+        list(map(in_use.get, entries))

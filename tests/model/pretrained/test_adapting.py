@@ -175,8 +175,15 @@ def test_labels_take_the_models_style_once_and_a_broken_run_resumes_exactly(adap
         file.write('{"cut sh')
     adapt_in("broken", num_epochs=2, max_steps=3)  # without --pretrained, which the run has stored
     assert log_text(whole.with_name("broken")).count("as it comes on the dev sets") == 1
-    assert_identical(whole / "epoch-2.pt", adapt_in("broken", num_epochs=2) / "epoch-2.pt")
+    with monkeypatch.context() as patch:
+        patch.delattr(styling._LabelFile, "read")  # the index has the labels
+        assert_identical(whole / "epoch-2.pt", adapt_in("broken", num_epochs=2) / "epoch-2.pt")
     assert len(heard) == 2 * count
+
+    seen.clear()
+    (whole / styling.LABELS_FILE).write_text((whole / styling.LABELS_FILE).read_text().replace('"five', '"nine'))
+    adapt_in("whole", None, watch, num_epochs=3)
+    assert set(map(tokenizer.decode, seen)) == {re.sub("^five", "nine", label) for label in styled.values()}
 
 
 def test_cased_text_is_learnt_as_it_is():
