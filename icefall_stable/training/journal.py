@@ -1,10 +1,8 @@
 """A run's hold on its folder: the lock, the log and `incidents.jsonl`, with every start, change and end."""
 
 import errno
-import fcntl
 import logging
 import os
-import socket
 import sys
 import threading
 import time
@@ -16,13 +14,13 @@ from typing import IO
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.training.cluster.signals import TIME_IS_UP
 from icefall_stable.training.cluster.watchdog import RankLost, Stalled
+from icefall_stable.training.folder_lock import LOCK_FILE, FolderLock, lock_owner, this_process
 from icefall_stable.training.guard.incidents import INCIDENTS_FILE, Incident, open_incident_file, read_records
 
 logger = logging.getLogger(__name__)
 
 _LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
 _ROUTINE_ACTIONS = ("keep", "drop-ctc", "resume", "start", "change", "end", "save")
-LOCK_FILE = ".lock"
 
 
 class Journal(logging.Handler):
@@ -37,7 +35,7 @@ class Journal(logging.Handler):
         self.on_restore: list[Callable[[], None]] = []
         self._log = _AppendedFile(f"log/log-train-{time.strftime('%Y-%m-%d-%H-%M-%S')}{log_suffix}")
         self._incidents = _AppendedFile(INCIDENTS_FILE)
-        self._lock_file: IO[str] | None = None
+        self._lock: FolderLock | None = None
 
     @contextmanager
     def opened(self) -> Iterator["Journal"]:
@@ -55,12 +53,17 @@ class Journal(logging.Handler):
     def lock_folder(self) -> str:
         """Returns what the lock says, by which other ranks can tell whether they share the folder."""
         self.unlock_folder()
-        self._lock_file = _take_lock(self.exp_dir)
+        self._lock = FolderLock(self.exp_dir)
         return this_process()
 
     def unlock_folder(self) -> None:
-        if self._lock_file:
-            self._lock_file.close()
+        if self._lock:
+            self._lock.file.close()
+
+    def note_step(self, step: int) -> None:
+        """So that a start which is killed leaves word of how far it came."""
+        if self._lock:
+            self._lock.note_step(step)
 
     def shares_leaders_folder(self) -> bool:
         return self.rank == 0 or lock_owner(self.exp_dir) == self.leaders_lock != ""
@@ -99,7 +102,8 @@ class Journal(logging.Handler):
         milestones = [record for record in records if record["action"] in ("start", "end")]
         if milestones and milestones[-1]["action"] == "start":
             cause = "was killed without warning, as by SIGKILL, lack of memory or the loss of its machine"
-            step = max(record["step"] for record in records[records.index(milestones[-1]) :])
+            steps = [record["step"] for record in records[records.index(milestones[-1]) :]]
+            step = max(*steps, self._lock.step_of_last_owner if self._lock else 0)
             self.record(Incident("killed", "end", f"the start of {milestones[-1]['time']} {cause}", step=step))
         self.record(Incident("start", "start", detail), quietly=True)
 
@@ -112,7 +116,7 @@ class Journal(logging.Handler):
 
     def restore_if_deleted(self) -> None:
         """Take the lock again, and put back the log and the incidents. If another run has come first, leave it be."""
-        lost_lock = self._lock_file is not None and _is_gone(self.exp_dir / LOCK_FILE, self._lock_file)
+        lost_lock = self._lock is not None and _is_gone(self.exp_dir / LOCK_FILE, self._lock.file)
         taken = self._retake_folder() if lost_lock else None
         if self.rank:  # rank 0 puts back the incidents of all
             self._incidents.close()
@@ -179,48 +183,6 @@ class _AppendedFile:
             file, self._file = self._file, None
             if file:
                 file.close()
-
-
-def _take_lock(exp_dir: Path) -> IO[str]:
-    """Keep other runs out until the file is closed. The lock ends with this process, and workers do not inherit it."""
-    try:
-        exp_dir.mkdir(parents=True, exist_ok=True)
-        file = (exp_dir / LOCK_FILE).open("a+", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write to {exp_dir}: {error.strerror}. Choose another --exp-dir.") from None
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        file.close()
-        owner = lock_owner(exp_dir)
-        raise UserError(f"Another run ({owner}) is using {exp_dir}. Stop it, or use another --exp-dir.") from None
-    except OSError:
-        logger.warning("The file system of %s has no locks, so a second run there would not be noticed.", exp_dir)
-    file.truncate(0)
-    print(this_process(), file=file, flush=True)
-    return file
-
-
-def this_process() -> str:
-    return f"process {os.getpid()} on {socket.gethostname()}"
-
-
-def lock_owner(exp_dir: Path) -> str:
-    """Who took the lock last, or "". The owner must not ask, as closing the file would release its lock."""
-    try:
-        return (exp_dir / LOCK_FILE).read_text(encoding="utf-8", errors="replace")[:200].strip()
-    except OSError:
-        return ""
-
-
-def is_locked(exp_dir: Path) -> bool:
-    """Whether another process has the lock."""
-    try:
-        with (exp_dir / LOCK_FILE).open("rb") as file:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-    except OSError as error:
-        return error.errno in (errno.EACCES, errno.EAGAIN) and error.filename is None
-    return False
 
 
 def _is_gone(path: Path, file: IO) -> bool:

@@ -108,7 +108,7 @@ def test_of_three_ranks_the_one_that_died_is_blamed(tones, tmp_path, fault, says
     with pytest.raises(RankLost, match="Rank 2"):
         train_ranks(tones, tmp_path, injected(tmp_path, fault, 3, rank=2), world_size=3)
     _, *ends = story(tmp_path)
-    assert [(one.kind, one.rank) for one in ends] == [("lost-rank", 2), ("rank-died", 2)]
+    assert [(one.kind, one.rank, one.step) for one in ends] == [("lost-rank", 2, 2), ("rank-died", 2, 2)]
     assert says in "".join(one.detail for one in ends)
     assert (tmp_path / "checkpoint-2.pt").is_file()
 
@@ -375,3 +375,12 @@ def test_inspect_tells_the_story_of_a_run(tones, tmp_path, fork, capsys):
     assert main(["inspect", str(tmp_path), "--json"]) == 0
     assert [stretch["end"] for stretch in json.loads(capsys.readouterr().out)["stretches"]] == ["killed", "signal"]
     assert main(["inspect", str(tmp_path / "log")]) == 2
+
+
+def test_a_killed_start_is_recorded_with_the_step_that_it_reached(tones, tmp_path, fork, capsys):
+    faults = Injector([Fault("sigkill", 5)], tmp_path / "injected")
+    assert exit_status(fork(command, small_config(tones, tmp_path), faults)) == -signal.SIGKILL
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["stretches"][0]["last_step"] == 4
+    run(tones, tmp_path, max_steps=1)
+    assert [one.step for one in story(tmp_path) if one.kind == "killed"] == [4]

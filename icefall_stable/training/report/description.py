@@ -14,7 +14,8 @@ from icefall_stable.training.cluster.placement import Placement, slurm_job, unus
 from icefall_stable.training.config import Origin, TrainConfig
 from icefall_stable.training.context import RunContext
 from icefall_stable.training.defaults import SMALL_CORPUS_SECONDS, epoch_seconds, recorded_seconds
-from icefall_stable.training.journal import Journal, this_process
+from icefall_stable.training.folder_lock import this_process
+from icefall_stable.training.journal import Journal
 from icefall_stable.training.state.progress import Position
 from icefall_stable.training.state.saver import environment
 

@@ -11,8 +11,8 @@ from icefall_stable.checkpoint.outcome import Outcome, read_outcome
 from icefall_stable.checkpoint.typed import Checkpoint
 from icefall_stable.errors import UserError
 from icefall_stable.training.cluster.placement import slurm_job
+from icefall_stable.training.folder_lock import is_locked, lock_owner, step_reached
 from icefall_stable.training.guard.incidents import INCIDENTS_FILE, read_records
-from icefall_stable.training.journal import is_locked, lock_owner
 
 _INTERRUPTIONS = ("signal", "max-time", "stalled", "lost-rank", "rank-died", "killed", "")
 
@@ -80,6 +80,8 @@ def read_history(exp_dir: Path) -> tuple[History, Checkpoint | None]:
             stretches.append(Stretch(record["time"], record["detail"]))
         elif stretches:
             stretches[-1].add(record)
+    if stretches and not stretches[-1].end:
+        stretches[-1].last_step = max(stretches[-1].last_step, step_reached(exp_dir))
     running = is_locked(exp_dir)
     state = "running" if running else (stretches[-1].end or "killed") if stretches else "unknown"
     blamed = Counter(
@@ -98,8 +100,9 @@ def reason_not_to_requeue(history: History) -> str | None:
         return "this job has not started the run"
     if last.end not in _INTERRUPTIONS:
         return f"the run has ended by itself ({'; '.join(last.reasons)})"
-    # A start that was interrupted before it had resumed has no record of its first step.
-    earlier = max((one.last_step for one in history.stretches[:-1]), default=0)
+    # A start that was interrupted before it had resumed has no record of its first step. A killed one saved no last.
+    saved = (one.first_step if one.end in ("killed", "rank-died") else one.last_step for one in history.stretches[:-1])
+    earlier = max(saved, default=0)
     if history.progress.get("batch_idx_train", 0) <= (last.first_step or earlier):
         return "its last start saved no new step, and another would do no better"
     return None
