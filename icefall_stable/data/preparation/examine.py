@@ -12,7 +12,7 @@ from icefall_stable.data.audio import AudioError, open_audio
 from icefall_stable.data.manifests.cuts import has_changed_audio, has_features, load_features
 from icefall_stable.data.members import MemberReader, describe_member, read_member
 from icefall_stable.data.records import USE_ALIGN, Problem, Utterance
-from icefall_stable.features.fbank import FRAME_SHIFT, compute_fbank
+from icefall_stable.features.fbank import FRAME_SHIFT, lhotse_fbank
 from icefall_stable.features.resampling import resample
 from icefall_stable.features.speech import Voice
 
@@ -79,7 +79,7 @@ def examine(
         if found.samples is None or (prefer_stored and stored and has_features(stored)):
             found.features = _read_stored(utterance)
         elif with_features or np.abs(found.samples).max(initial=0) >= SURELY_FINITE_BELOW:
-            found.features = compute_fbank(found.samples).numpy()
+            found.features = lhotse_fbank(found.samples).numpy()
         if found.features is not None and not np.isfinite(found.features).all():
             raise _Unusable("non-finite-features", "the features hold NaN or infinity")
         _check_lengths(found)

@@ -30,7 +30,7 @@ from icefall_stable.data.preparation.examine import Examination, examine
 from icefall_stable.data.prepared import FORMAT_VERSION
 from icefall_stable.data.records import Utterance, split_role
 from icefall_stable.errors import UserError
-from icefall_stable.features.fbank import FEATURE_DIM, FRAME_SHIFT, compute_fbank
+from icefall_stable.features.fbank import FEATURE_DIM, FRAME_SHIFT, lhotse_fbank
 from icefall_stable.features.resampling import change_speed
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def group_into_shards(utterances: Iterable[Utterance]) -> Iterator[list[Utteranc
 def make_shards(utterances: Iterable[Utterance], total: int, folder: Path, storing: Storing, pool: Pool) -> list[str]:
     """Compute the shards that are missing or damaged, and return the names of all."""
     if storing.features:
-        compute_fbank(np.zeros(0))  # so that the workers inherit lhotse instead of each importing it
+        lhotse_fbank(np.zeros(0))  # so that the workers inherit lhotse instead of each importing it
     shards = pool.map(functools.partial(_make_shard, folder.absolute(), storing), group_into_shards(utterances))
     names, kept = [], 0
     for name, size, was_whole in track(shards, "Checking the audio", total, size=lambda shard: shard[1]):
@@ -111,7 +111,7 @@ def describe(found: Examination, storing: Storing, archive: BinaryIO | None = No
         seconds, features = found.seconds, found.features if storing.features or found.samples is None else None
         if speed != 1 and found.samples is not None:
             samples = change_speed(found.samples, speed)
-            seconds, features = len(samples) / SAMPLE_RATE, compute_fbank(samples).numpy() if storing.features else None
+            seconds, features = len(samples) / SAMPLE_RATE, lhotse_fbank(samples).numpy() if storing.features else None
         entry["cuts"].append(cut := _cut(found, speed, seconds, notes))
         if archive and features is not None:
             _store(cut, features, archive)
