@@ -3,7 +3,7 @@
 
 lhotse gets the recipe that its manual gives for Shar: shuffled shards, a DynamicBucketingSampler and OnTheFlyFeatures.
 Neither side augments, and both run in this one process, with one thread for PyTorch. They take turns, and the best
-epoch of each counts.
+epoch of each counts. What it costs to prepare those shards, without a tokenizer, is printed too.
 """
 
 import argparse
@@ -31,19 +31,30 @@ from icefall_stable.features.fbank import FBANK, FEATURE_DIM
 MAX_DURATION = 200.0
 
 
-def write_shar(source: Path, folder: Path, per_shard: int) -> Path:
-    """Its training utterances as FLAC in Shar. Returns the folder that is prepared from those."""
+def prepared(source: Path, data_dir: Path) -> PreparedData:
+    config = PrepareConfig(
+        data_dir, stop_stage=3, perturb_speed=False, held_out_share=0, num_jobs=1, store_features=False
+    )
+    prepare(own_corpus(source, SourceConfig(), data_dir), config)
+    return PreparedData(CorpusConfig(data_dir))
 
-    def prepared(source: Path, data_dir: Path) -> Path:
-        config = PrepareConfig(data_dir, stop_stage=3, perturb_speed=False, held_out_share=0, store_features=False)
-        prepare(own_corpus(source, SourceConfig(), data_dir), config)
-        return data_dir
 
-    data = PreparedData(CorpusConfig(prepared(source, folder / "files")))
+def write_shar(source: Path, folder: Path, per_shard: int) -> None:
+    """Its training utterances as FLAC in `folder`/shar."""
+    data = prepared(source, folder / "files")
     cuts = CutSet.from_cuts(cut for index in data.train_cuts.indexes for cut in CutSet.from_file(index.manifest))
     (folder / "shar").mkdir()
     cuts.to_shar(folder / "shar", {"recording": "flac"}, shard_size=per_shard, warn_unused_fields=False)
-    return prepared(folder / "shar", folder / "data")
+
+
+def cost_of_preparing(shar: Path, data_dir: Path) -> str:
+    started = time.process_time()
+    hours = float(prepared(shar, data_dir).train_cuts.durations().sum()) / 3600
+    seconds = time.process_time() - started
+    shards, own = (sum(file.stat().st_size for file in one.rglob("*.*")) / 1e6 / hours for one in (shar, data_dir))
+    return (
+        f"An hour has {shards:.0f} MB of shards. Preparing it takes {seconds / hours:.1f} processor s and {own:.2f} MB."
+    )
 
 
 def our_epoch(data_dir: Path, epoch: int) -> int:
@@ -75,7 +86,8 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        data_dir = write_shar(args.source, Path(scratch), args.per_shard)
+        write_shar(args.source, Path(scratch), args.per_shard)
+        print(cost_of_preparing(Path(scratch, "shar"), data_dir := Path(scratch, "data")))
         readers: dict[str, Callable[[int], int]] = {
             "icefall_stable": functools.partial(our_epoch, data_dir),
             "lhotse": functools.partial(lhotses_epoch, Path(scratch, "shar")),

@@ -2,7 +2,7 @@
 """What preparing a corpus in shards and starting to train on it cost, as the corpus grows.
 
 The utterances are synthetic and very short, so this measures all but the decoding of real audio. Each command runs in a
-process of its own. A start lasts until a tiny model has trained a step, saved it and ended; the second one resumes in
+process of its own. A start lasts until a tiny model has trained a step, saved it and ended. The resumed ones go on in
 the middle of the epoch. Memory is the largest that any one process had, PyTorch and the model included.
 
 With --repeat-from, only that many utterances are prepared, and the manifest lists them again and again under new ids.
@@ -11,7 +11,6 @@ That measures the starts of a large corpus in a tenth of the time.
 
 import argparse
 import gzip
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -57,33 +56,38 @@ def repeat_manifest(manifest: Path, times: int) -> None:
     CutIndex(manifest)  # as `prepare` would have made it
 
 
-def measure_size(folder: Path, utterances: int, prepared: int, jobs: list[str]) -> list[object]:
-    shards, data, exp = folder / "shards", folder / "data", folder / "exp"
+def measure_starts(data: Path, folder: Path) -> dict[str, object]:
+    def start(exp: str, steps: int, *flags: object) -> Cost:
+        places = "--data-dir", data, "--exp-dir", folder / exp
+        return measure("train", *places, *TRAINING.split(), "--max-steps", steps, *flags)
+
+    figures: dict[str, object] = {"First start": start("exp", 1)}
+    figures["Checkpoint, bytes"] = f"{(path := folder / 'exp' / 'checkpoint-1.pt').stat().st_size:,}"
+    checkpoint = Checkpoint.read(path)
+    checkpoint.position = checkpoint.position | {"batch": checkpoint.batches_per_epoch // 2}
+    checkpoint.write(path)
+    figures["Resumed"] = start("exp", 2)
+    figures["Resumed on two ranks"] = start("exp", 3, "--world-size", 2)
+    (excluded := folder / "excluded.txt").write_text("".join(f"u{number}\n" for number in range(0, 1000, 10)))
+    figures["Resumed with new exclusions"] = start("exp", 4, "--world-size", 1, "--exclude", excluded)
+    figures["A new run from that model"] = start("new", 1, "--init-from", folder / "exp" / "checkpoint-4.pt")
+    return figures
+
+
+def measure_size(folder: Path, utterances: int, prepared: int, jobs: list[str]) -> dict[str, object]:
+    shards, data = folder / "shards", folder / "data"
     write_shards(shards, prepared)
     held_out = ["--held-out-share", min(0.05, 200 / prepared)]  # a run scores its dev set as it ends
     preparing = measure("prepare", shards, "--data-dir", data, "--vocab-size", 100, *held_out, *jobs)
     if prepared < utterances:
         manifest = data / "fbank" / "corpus_cuts_train.jsonl.gz"
         repeat_manifest(manifest, -(-utterances // len(CutIndex(manifest))))
-    flags = ["--data-dir", data, "--exp-dir", exp, *TRAINING.split()]
-    first = measure("train", *flags, "--max-steps", 1)
-    checkpoint_bytes = (path := exp / "checkpoint-1.pt").stat().st_size
-    checkpoint = Checkpoint.read(path)
-    checkpoint.position = checkpoint.position | {"batch": checkpoint.batches_per_epoch // 2}
-    checkpoint.write(path)
-    resumed = measure("train", *flags, "--max-steps", 2)
-    disk = sum(file.stat().st_size for file in [*data.rglob("*"), *exp.glob("heard-*")])
-    each = f"{1e6 * preparing.seconds / prepared:.0f}"
-    return [
-        f"{utterances:,}",
-        f"{prepared:,}",
-        preparing,
-        each,
-        first,
-        resumed,
-        f"{checkpoint_bytes:,}",
-        f"{disk / 1e6:.0f}",
-    ]
+    return {
+        "Prepared": f"{prepared:,}",
+        "prepare": preparing,
+        "prepare, µs each": f"{1e6 * preparing.seconds / prepared:.0f}",
+        "The prepared folder, MB": f"{sum(file.stat().st_size for file in data.rglob('*')) / 1e6:.0f}",
+    } | measure_starts(data, folder)
 
 
 def main() -> None:
@@ -92,31 +96,17 @@ def main() -> None:
     parser.add_argument("--repeat-from", type=int, help="prepare at most this many")
     parser.add_argument("--num-jobs", help="prepare's (default: one for each core)")
     parser.add_argument(
-        "--work-dir", type=Path, help="for about 500 bytes an utterance (default: the temporary folder)"
+        "--work-dir", type=Path, help="for about 600 bytes an utterance (default: the temporary folder)"
     )
     args = parser.parse_args()
-    header = [
-        "Utterances",
-        "Prepared",
-        "prepare",
-        "µs each",
-        "First start",
-        "Resumed",
-        "Checkpoint (bytes)",
-        "Disk (MB)",
-    ]
-    rows = []
+    jobs, columns = ["--num-jobs", args.num_jobs] if args.num_jobs else [], []
     for utterances in args.utterances:
-        folder = Path(tempfile.mkdtemp(dir=args.work_dir)).absolute()
-        try:
+        with tempfile.TemporaryDirectory(dir=args.work_dir) as folder:
             prepared = min(utterances, args.repeat_from or utterances)
-            rows.append(
-                measure_size(folder, utterances, prepared, ["--num-jobs", args.num_jobs] if args.num_jobs else [])
-            )
-        finally:
-            shutil.rmtree(folder)
-        print(*rows[-1], sep=" | ", file=sys.stderr)
-    print(format_table(header, rows))
+            columns.append(measure_size(Path(folder).absolute(), utterances, prepared, jobs))
+        print(*columns[-1].values(), sep=" | ", file=sys.stderr)
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    print(format_table(["Utterances", *(f"{count:,}" for count in args.utterances)], rows))
 
 
 if __name__ == "__main__":
