@@ -15,7 +15,7 @@ import torch
 
 from icefall_stable.checkpoint.typed import Checkpoint
 from icefall_stable.common.files import atomic_path
-from icefall_stable.common.keys import among, distinct
+from icefall_stable.common.keys import among, distinct, in_order
 from icefall_stable.data.config import CorpusConfig
 from icefall_stable.data.fingerprint import marks_of_splits, split_digest
 from icefall_stable.data.loading.exclusions import find_excluded, find_held_out, read_exclusions
@@ -109,14 +109,20 @@ class TrainingData:
     @functools.cached_property
     def all_keys(self) -> np.ndarray:
         """Sorted, for those who have to ask often."""
-        return distinct(np.concatenate([np.zeros(0, np.int64), *(marks["keys"].ravel() for marks in self._marks())]))
+        return in_order(marks["keys"] for marks in self._marks())
 
     def count_new(self) -> int:
         """How many of the utterances that the run trains on now its weights have not heard before."""
         if not (self.earlier and self.own_marks):
             return self.utterances
-        keys = self.earlier.all_keys
-        return sum(int(np.sum(~among(marks["keys"], keys).any(axis=1))) for marks in self.own_marks())
+        is_new = [np.ones(len(marks), bool) for marks in self.own_marks()]
+        for kind in range(3):  # of key; all at once would take thrice the memory
+            heard = in_order(marks["keys"][:, kind] for marks in self.earlier._marks())
+            for marks, new in zip(self.own_marks(), is_new, strict=True):
+                for own_kind in range(3):
+                    new[new] = ~among(marks["keys"][:, own_kind][new], heard)
+            del heard
+        return sum(int(new.sum()) for new in is_new)
 
     def labels_digest(self) -> str:
         """Of what the run trains on now. Features may differ in their last bits between machines, and do not count."""
@@ -138,8 +144,8 @@ class TrainingData:
         if not (self.earlier and self.earlier.record == self.record and self.earlier._record_path.is_file()):
             yield from self.own_marks()
             if self.earlier and without_repeats:
-                own = distinct(np.concatenate([np.zeros(0, np.int64), *map(_mixed, self.own_marks())]))
-                yield from (marks[~among(_mixed(marks), own)] for marks in self.earlier._marks())
+                own = in_order(map(_mixed, self.own_marks()))
+                yield from (marks.compress(~among(_mixed(marks), own)) for marks in self.earlier._marks())
                 return
         yield from self.earlier._marks() if self.earlier else ()
 
@@ -185,7 +191,7 @@ class TrainingData:
 def _mixed(marks: np.ndarray) -> np.ndarray:
     """One number for all of an utterance's marks."""
     words = np.ascontiguousarray(marks).view(np.int64).reshape(len(marks), MARKS.itemsize // 8)
-    return (words * np.array([1, 3, 5, 7, 9])).sum(axis=1)
+    return words @ np.array([1, 3, 5, 7, 9])
 
 
 @functools.cache

@@ -5,13 +5,13 @@ import hashlib
 import json
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 _FEWEST_TO_MERGE = 1 << 16
-_KEYS_AT_ONCE = 1 << 20
+_KEYS_AT_ONCE, _ENDINGS = 1 << 19, 1 << 18
 
 
 def fingerprint(*values: object) -> int:
@@ -20,12 +20,31 @@ def fingerprint(*values: object) -> int:
 
 
 def among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """`np.isin` for a sorted second array, which it neither copies nor sorts."""
+    """`np.isin` for integers and a sorted second array, which it neither copies nor sorts."""
     found = np.zeros(keys.shape, bool)
-    for first in range(0, len(keys) if len(ordered) else 0, _KEYS_AT_ONCE):
-        part = keys[first : first + _KEYS_AT_ONCE]
-        found[first : first + _KEYS_AT_ONCE] = ordered[ordered.searchsorted(part).clip(max=len(ordered) - 1)] == part
+    if not len(ordered):
+        return found
+    # Most keys differ from all of a few others in their last bits, which is far quicker to see than by a search.
+    endings = np.full(_ENDINGS, len(ordered) > _ENDINGS // 4)
+    if len(ordered) <= _ENDINGS // 4:
+        endings[ordered & (_ENDINGS - 1)] = True
+    for first in range(0, len(keys), _KEYS_AT_ONCE):
+        part = keys[first : first + _KEYS_AT_ONCE].ravel()
+        places = np.flatnonzero(endings[part & (_ENDINGS - 1)])
+        places = places[part[places].argsort()]  # searches in order find what they read in the cache
+        wanted = part[places]
+        is_there = ordered[ordered.searchsorted(wanted).clip(max=len(ordered) - 1)] == wanted
+        found[first : first + _KEYS_AT_ONCE].reshape(-1)[places] = is_there
     return found
+
+
+def in_order(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """The keys of all parts, sorted, without ever holding them twice."""
+    gathered = bytearray()
+    for part in parts:
+        gathered += part.astype(np.int64, copy=False).tobytes()
+    (keys := np.frombuffer(gathered, np.int64)).sort()
+    return keys
 
 
 def distinct(keys: np.ndarray) -> np.ndarray:

@@ -88,7 +88,7 @@ class CutList:
         for index, start in zip(self.indexes, self._starts, strict=False):
             for first in range(0, len(index), _CUTS_AT_ONCE):
                 marks = index.column("marks", first, _CUTS_AT_ONCE)
-                yield marks if chosen is None else marks[chosen[start + first :][: len(marks)]]
+                yield marks if chosen is None else marks.compress(chosen[start + first :][: len(marks)])
 
     @functools.cached_property
     def is_sharded(self) -> bool:
