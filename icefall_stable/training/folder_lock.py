@@ -1,4 +1,4 @@
-"""The lock on a run's folder. Its file names the owner and, on a second line, the last step that the owner finished."""
+"""The lock on a run's folder. Its file names the owner and, on a second line, the owner's last step and its epoch."""
 
 import errno
 import fcntl
@@ -7,6 +7,7 @@ import os
 import socket
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from icefall_stable.errors import UserError
 
@@ -15,6 +16,13 @@ logger = logging.getLogger(__name__)
 LOCK_FILE = ".lock"
 
 _MOST_BYTES = 400
+
+
+class Moment(NamedTuple):
+    """The last step that was finished, or 0."""
+
+    step: int = 0
+    epoch: int = 1
 
 
 class FolderLock:
@@ -34,13 +42,13 @@ class FolderLock:
             raise UserError(f"Another run ({owner}) is using {exp_dir}. Stop it, or use another --exp-dir.") from None
         except OSError:
             logger.warning("The file system of %s has no locks, so a second run there would not be noticed.", exp_dir)
-        self.step_of_last_owner = _parse(self.file.read(_MOST_BYTES))[1]
+        self.reached_by_last_owner = _parse(self.file.read(_MOST_BYTES))[1]
         self.file.truncate(0)
         self._owner_bytes = os.pwrite(self.file.fileno(), f"{this_process()}\n".encode(), 0)
 
-    def note_step(self, step: int) -> None:
+    def note(self, moment: Moment) -> None:
         with suppress(OSError):
-            os.pwrite(self.file.fileno(), b"%-12d\n" % step, self._owner_bytes)
+            os.pwrite(self.file.fileno(), b"%-12d %-12d\n" % moment, self._owner_bytes)
 
 
 def this_process() -> str:
@@ -52,8 +60,8 @@ def lock_owner(exp_dir: Path) -> str:
     return _read(exp_dir)[0]
 
 
-def step_reached(exp_dir: Path) -> int:
-    """By who took the lock last, who must not ask either. 0 if it has finished none."""
+def moment_reached(exp_dir: Path) -> Moment:
+    """By who took the lock last, who must not ask either."""
     return _read(exp_dir)[1]
 
 
@@ -67,14 +75,14 @@ def is_locked(exp_dir: Path) -> bool:
     return False
 
 
-def _read(exp_dir: Path) -> tuple[str, int]:
+def _read(exp_dir: Path) -> tuple[str, Moment]:
     try:
         with (exp_dir / LOCK_FILE).open("rb") as file:
             return _parse(file.read(_MOST_BYTES))
     except OSError:
-        return "", 0
+        return "", Moment()
 
 
-def _parse(contents: bytes) -> tuple[str, int]:
-    owner, _, step = contents.partition(b"\n")
-    return owner.decode(errors="replace").strip(), int(step) if step.strip().isdigit() else 0
+def _parse(contents: bytes) -> tuple[str, Moment]:
+    owner, _, moment = contents.partition(b"\n")
+    return owner.decode(errors="replace").strip(), Moment(*map(int, filter(bytes.isdigit, moment.split()[:2])))

@@ -14,7 +14,7 @@ from typing import IO
 from icefall_stable.errors import Interrupted, UserError
 from icefall_stable.training.cluster.signals import TIME_IS_UP
 from icefall_stable.training.cluster.watchdog import RankLost, Stalled
-from icefall_stable.training.folder_lock import LOCK_FILE, FolderLock, lock_owner, this_process
+from icefall_stable.training.folder_lock import LOCK_FILE, FolderLock, Moment, lock_owner, this_process
 from icefall_stable.training.guard.incidents import INCIDENTS_FILE, Incident, open_incident_file, read_records
 
 logger = logging.getLogger(__name__)
@@ -60,10 +60,10 @@ class Journal(logging.Handler):
         if self._lock:
             self._lock.file.close()
 
-    def note_step(self, step: int) -> None:
+    def note_step(self) -> None:
         """So that a start which is killed leaves word of how far it came."""
         if self._lock:
-            self._lock.note_step(step)
+            self._lock.note(Moment(*self.now()))
 
     def shares_leaders_folder(self) -> bool:
         return self.rank == 0 or lock_owner(self.exp_dir) == self.leaders_lock != ""
@@ -102,9 +102,10 @@ class Journal(logging.Handler):
         milestones = [record for record in records if record["action"] in ("start", "end")]
         if milestones and milestones[-1]["action"] == "start":
             cause = "was killed without warning, as by SIGKILL, lack of memory or the loss of its machine"
-            steps = [record["step"] for record in records[records.index(milestones[-1]) :]]
-            step = max(*steps, self._lock.step_of_last_owner if self._lock else 0)
-            self.record(Incident("killed", "end", f"the start of {milestones[-1]['time']} {cause}", step=step))
+            moments = [Moment(one["step"], one["epoch"]) for one in records[records.index(milestones[-1]) :]]
+            step, epoch = max(*moments, self._lock.reached_by_last_owner if self._lock else Moment())
+            ending = f"the start of {milestones[-1]['time']} {cause}"
+            self.record(Incident("killed", "end", ending, step=step, epoch=epoch))
         self.record(Incident("start", "start", detail), quietly=True)
 
     def record_failure(self, error: BaseException, alone: bool) -> None:

@@ -27,7 +27,7 @@ from icefall_stable.training.cluster.watchdog import raising_abandoned_error
 from icefall_stable.training.config import TrainConfig
 from icefall_stable.training.context import RunContext
 from icefall_stable.training.device import check_device_can_run, choose_device
-from icefall_stable.training.folder_lock import step_reached
+from icefall_stable.training.folder_lock import moment_reached
 from icefall_stable.training.guard.incidents import Incident
 from icefall_stable.training.journal import Journal
 from icefall_stable.training.report.description import describe_start
@@ -122,9 +122,9 @@ def _launch_ranks(run: Callable[[], None], config: TrainConfig, start_method: st
     error, deaths = spawn_ranks(run, config.world_size, config.master_port, config.cluster.stall_timeout, start_method)
     if deaths and config.exp_dir.is_dir():  # only the launcher learns which signal has killed a rank
         with Journal(config.exp_dir, log_suffix="-launcher").opened() as journal:
-            step = step_reached(config.exp_dir)
+            journal.now = lambda: moment_reached(config.exp_dir)
             for rank, how in deaths.items():
-                journal.record(Incident("rank-died", "end", f"rank {rank} {how}", step=step, rank=rank), quietly=True)
+                journal.record(Incident("rank-died", "end", f"rank {rank} {how}", rank=rank), quietly=True)
     if error:
         raise error
 

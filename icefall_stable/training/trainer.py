@@ -143,7 +143,7 @@ class Trainer:
             self._save_unsaved_steps()
             raise
         self.position.advance(result.totals)
-        self.journal.note_step(self.position.step)
+        self.journal.note_step()
         self.position.epoch_counts.update(result.counts())
         self.journal.record(*result.incidents)
         self.reporter.progress()

@@ -46,7 +46,7 @@ def test_a_drill_on_shards_loses_only_their_utterances_and_ends_as_an_unbroken_r
     def schedule(drill, config):
         steps = train_loader(config.corpus.data_dir, world_size=2, max_duration=SMALL["max_duration"]).num_batches
         shard_faults = [Fault("vanished-shard", steps + 1, victim=3), Fault("damaged-shard", 2 * steps + 1, victim=5)]
-        return [*shard_faults, Fault("sigkill", steps + 3, 1)]
+        return [Fault("failed-epoch-write", steps), *shard_faults, Fault("sigkill", steps + 8, 1)]
 
     monkeypatch.setattr(fault_drill, "schedule_faults", schedule)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -24,6 +24,7 @@ from icefall_stable.training.cluster.placement import find_placement, first_host
 from icefall_stable.training.cluster.watchdog import RankLost, Stalled, Watchdog
 from icefall_stable.training.guard.incidents import read_incidents
 from icefall_stable.training.launch import train
+from tests.support.corpus import train_loader
 from tests.support.runs import after_each_step, assert_identical, log_text, run, small_config
 from tools.drill.faults import Fault, Injector
 
@@ -377,10 +378,20 @@ def test_inspect_tells_the_story_of_a_run(tones, tmp_path, fork, capsys):
     assert main(["inspect", str(tmp_path / "log")]) == 2
 
 
-def test_a_killed_start_is_recorded_with_the_step_that_it_reached(tones, tmp_path, fork, capsys):
-    faults = Injector([Fault("sigkill", 5)], tmp_path / "injected")
-    assert exit_status(fork(command, small_config(tones, tmp_path), faults)) == -signal.SIGKILL
+@pytest.mark.parametrize(("world_size", "kind"), [(1, "killed"), (2, "rank-died")])
+def test_a_killed_start_is_recorded_with_the_step_and_epoch_that_it_reached(
+    tones, tmp_path, fork, capsys, world_size, kind
+):
+    reached = train_loader(tones, world_size=world_size, max_duration=5.0).num_batches + 1
+    faults = injected(tmp_path, "sigkill", reached + 1)
+    flags = {"num_epochs": 2, "max_duration": 5.0, "max_steps": reached + 1}
+    if world_size == 1:
+        assert exit_status(fork(command, small_config(tones, tmp_path, **flags), faults)) == -signal.SIGKILL
+    else:
+        with pytest.raises(RankLost):
+            train_ranks(tones, tmp_path, faults, **flags)
+    capsys.readouterr()
     assert main(["inspect", str(tmp_path), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["stretches"][0]["last_step"] == 4
-    run(tones, tmp_path, max_steps=1)
-    assert [one.step for one in story(tmp_path) if one.kind == "killed"] == [4]
+    assert json.loads(capsys.readouterr().out)["stretches"][0]["last_step"] == reached
+    run(tones, tmp_path, world_size=1, **flags)
+    assert [(one.step, one.epoch) for one in story(tmp_path) if one.kind == kind] == [(reached, 2)]

@@ -110,6 +110,7 @@ class _FaultyLoader:
         return getattr(self.loader, name)
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+        self.processes.free_the_disk()  # the drill has records of its own to write
         if self.injector.shards:
             self._strike_shards(self.injector.shards, epoch)
         for batch in self.loader.batches(epoch, start):

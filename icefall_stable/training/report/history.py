@@ -11,7 +11,7 @@ from icefall_stable.checkpoint.outcome import Outcome, read_outcome
 from icefall_stable.checkpoint.typed import Checkpoint
 from icefall_stable.errors import UserError
 from icefall_stable.training.cluster.placement import slurm_job
-from icefall_stable.training.folder_lock import is_locked, lock_owner, step_reached
+from icefall_stable.training.folder_lock import is_locked, lock_owner, moment_reached
 from icefall_stable.training.guard.incidents import INCIDENTS_FILE, read_records
 
 _INTERRUPTIONS = ("signal", "max-time", "stalled", "lost-rank", "rank-died", "killed", "")
@@ -81,7 +81,7 @@ def read_history(exp_dir: Path) -> tuple[History, Checkpoint | None]:
         elif stretches:
             stretches[-1].add(record)
     if stretches and not stretches[-1].end:
-        stretches[-1].last_step = max(stretches[-1].last_step, step_reached(exp_dir))
+        stretches[-1].last_step = max(stretches[-1].last_step, moment_reached(exp_dir).step)
     running = is_locked(exp_dir)
     state = "running" if running else (stretches[-1].end or "killed") if stretches else "unknown"
     blamed = Counter(
