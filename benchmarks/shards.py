@@ -27,7 +27,7 @@ from icefall_stable.common.console import format_table
 from icefall_stable.data.index import CutIndex
 from icefall_stable.data.manifests.manifest import read_lines
 
-TRAINING = "--model-size tiny --max-duration 60 --num-workers 1 --num-epochs 1 --device cpu --tensorboard false"
+TRAINING = "--model-size tiny --max-duration 60 --num-workers 1 --num-epochs 3 --device cpu --tensorboard false"
 
 
 class Cost(NamedTuple):
