@@ -114,6 +114,21 @@ def test_of_three_ranks_the_one_that_died_is_blamed(tones, tmp_path, fault, says
     assert (tmp_path / "checkpoint-2.pt").is_file()
 
 
+def test_a_rank_that_starts_before_rank_0_learns_its_host_without_waiting_a_whole_beat():
+    store, status = torch.distributed.HashStore(), [Status()]
+    early, leader = Heartbeats(store, 1, 2), Heartbeats(store, 0, 2)
+    early.start(lambda: status[0], time.monotonic, period=3600)
+    store.wait(["status-0"])  # which the early rank creates by finding it missing
+    leader.start(lambda: status[0], time.monotonic, period=3600)
+    until = time.monotonic() + 20
+    while not early.others[0].host and time.monotonic() < until:
+        time.sleep(0.01)
+    heard, status[0] = early.others[0].host, Status("gone")
+    early.finish(5)
+    leader.finish(5)
+    assert heard == status[0].host
+
+
 def test_a_rank_that_has_not_noticed_a_death_blames_the_rank_that_another_gave_up_on():
     store, death = torch.distributed.HashStore(), RankLost("Lost contact with rank 2.")
     death.lost = (2,)

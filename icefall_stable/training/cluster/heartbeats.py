@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-_SECONDS_BETWEEN_LAST_BEATS = 0.02
+_SECONDS_BETWEEN_QUICK_BEATS = 0.02
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,9 @@ class Heartbeats:
                 for rank in self.others if self.listening else self.others.keys() & {0}:
                     self._read(rank)
                 self._store_heard_at = self._clock()
-                if mine.has_left:
-                    time.sleep(_SECONDS_BETWEEN_LAST_BEATS)
+                # Rank 0 must be heard early, as its host cannot be asked for once the store has stalled.
+                if mine.has_left or (self.rank and not self.others[0].beat):
+                    time.sleep(_SECONDS_BETWEEN_QUICK_BEATS)
                 elif self._wake.wait(period):
                     self._wake.clear()
         self._store_is_lost = True
