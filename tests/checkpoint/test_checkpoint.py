@@ -60,7 +60,8 @@ def test_icefalls_flags_and_sampler_state_come_back(path, monkeypatch):
     utils.AttributeDict = type("AttributeDict", (dict,), {"__module__": "icefall.utils"})
     monkeypatch.setitem(sys.modules, "icefall", types.ModuleType("icefall"))
     monkeypatch.setitem(sys.modules, "icefall.utils", utils)
-    sampler = DynamicBucketingSampler(DummyManifest(CutSet, begin_id=0, end_id=9), max_duration=3, num_buckets=2)
+    DummyManifest(CutSet, begin_id=0, end_id=9).to_file(manifest := path.with_name("cuts.jsonl"))
+    sampler = DynamicBucketingSampler(CutSet.from_file(manifest, indexed=True), max_duration=3, num_buckets=2)
     next(iter(sampler))
     saved = {"sampler": sampler.state_dict(), "dtype": torch.float16, "empty": b"", "kinds": frozenset("a")}
     torch.save({**saved, "params": utils.AttributeDict(exp_dir=Path("exp"), steps=np.int32(3))}, path)
